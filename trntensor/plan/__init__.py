@@ -1,0 +1,1 @@
+"""Planning: pure functions from shapes and options to frozen values. Imports neither torch nor NKI."""

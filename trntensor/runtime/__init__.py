@@ -1,0 +1,1 @@
+"""Executors: running planned steps with torch or with the NKI kernels."""

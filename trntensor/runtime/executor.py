@@ -1,0 +1,50 @@
+"""What every executor offers, and the loop that drives one through a program."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from trntensor.plan.records import Program, Step
+
+V = TypeVar("V")
+
+
+class Executor(Protocol[V]):
+    """Runs contraction steps for one call, in one result dtype, on values of its own kind `V`.
+
+    A value may be a tensor, a tensor on the device or a double word. Executors need not support autograd:
+    the gradient of a contraction is another contraction, and is taken outside them. Steps of no size
+    never reach an executor.
+    """
+
+    def load(self, operand: Tensor) -> V:
+        """Take in a caller's tensor, of any strides, already of the result dtype. It is never written."""
+
+    def run(
+        self, step: Step, operands: Sequence[V], alpha: complex = 1, beta: complex = 0, into: V | None = None
+    ) -> V:
+        """Return `alpha * step(operands) + beta * into`.
+
+        `into` comes from `load` or `run` and overlaps no operand. It is not read when `beta` is 0. An
+        executor may write it in place and return it, or return a new value.
+        """
+
+    def store(self, value: V) -> Tensor:
+        """Round a value to the result dtype, once, and put it where the call's result belongs."""
+
+
+def run_program(
+    executor: Executor[V],
+    program: Program,
+    inputs: Sequence[V],
+    alpha: complex = 1,
+    beta: complex = 0,
+    into: V | None = None,
+) -> V:
+    """Run an einsum's program, in which each value is read once, and update `into` in its last step."""
+    values = dict(enumerate(inputs))
+    *inner, last = program.steps
+    for value, step in enumerate(inner, len(inputs)):
+        values[value] = executor.run(step, [values.pop(operand) for operand in step.operands])
+    return executor.run(last, [values.pop(operand) for operand in last.operands], alpha, beta, into)
