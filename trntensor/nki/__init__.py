@@ -1,0 +1,1 @@
+"""Trainium: the chips' facts, the kernels, their launch, and the emulator that proves and profiles them."""

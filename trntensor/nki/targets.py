@@ -1,0 +1,159 @@
+"""The facts of each Trainium chip, and the costs that the cycle model and the tilers share.
+
+Sizes and rates are per physical core. docs/cycle-model.md says which are published and which are fitted.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from ..errors import BackendError
+
+PARTITIONS = 128
+PSUM_BANKS = 8
+PSUM_BANK_BYTES = 2048
+DMA_ENGINES = 16
+MAX_TENSOR_BYTES = 2**31
+
+# The shortest issue interval of the Tensor, Vector and Scalar engines.
+MIN_CYCLES = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    """One generation of the chip."""
+
+    name: str
+    version: int  # of the NeuronCore: 2, 3 or 4
+    max_lnc: int  # physical cores in a logical core
+    tensor_hz: float
+    vector_hz: float
+    scalar_hz: float
+    gpsimd_hz: float
+    sbuf_bytes: int  # usable, per partition
+    max_moving: int  # the N of one matmul
+    hbm_bytes: int
+    dma_bytes_per_second: float  # all 16 engines together
+    dma_descriptor_seconds: float  # the least that one engine spends on one contiguous run
+    dma_latency_seconds: float  # from a transfer's semaphore to its start; transfers overlap in it
+    launch_seconds: float  # the host's share of one kernel launch
+    torch_op_seconds: float  # the host's share of one torch operation on the device
+    sync_seconds: float  # waiting for the device, as a download does
+    link_bytes_per_second: float  # between host and device
+
+
+TARGETS: Mapping[str, Target] = MappingProxyType(
+    {
+        "trn1": Target(
+            name="trn1",
+            version=2,
+            max_lnc=1,
+            tensor_hz=2.8e9,
+            vector_hz=1.12e9,
+            scalar_hz=1.4e9,
+            gpsimd_hz=1.4e9,
+            sbuf_bytes=180_216,
+            max_moving=512,
+            hbm_bytes=16 * 2**30,
+            dma_bytes_per_second=272e9,
+            dma_descriptor_seconds=110e-9,
+            dma_latency_seconds=1.3e-6,
+            launch_seconds=670e-6,
+            torch_op_seconds=670e-6,
+            sync_seconds=830e-6,
+            link_bytes_per_second=5e9,
+        ),
+        "trn2": Target(
+            name="trn2",
+            version=3,
+            max_lnc=2,
+            tensor_hz=2.4e9,
+            vector_hz=0.96e9,
+            scalar_hz=1.2e9,
+            gpsimd_hz=1.2e9,
+            sbuf_bytes=212_984,
+            max_moving=512,
+            hbm_bytes=12 * 2**30,
+            dma_bytes_per_second=368e9,
+            dma_descriptor_seconds=65e-9,
+            dma_latency_seconds=1.3e-6,
+            launch_seconds=27e-6,
+            torch_op_seconds=16e-6,
+            sync_seconds=100e-6,
+            link_bytes_per_second=13e9,
+        ),
+        "trn3": Target(
+            name="trn3",
+            version=4,
+            max_lnc=2,
+            tensor_hz=2.4e9,
+            vector_hz=1.2e9,
+            scalar_hz=1.2e9,
+            gpsimd_hz=1.2e9,
+            sbuf_bytes=245_752,
+            max_moving=4096,
+            hbm_bytes=18 * 2**30,
+            dma_bytes_per_second=528e9,
+            dma_descriptor_seconds=65e-9,
+            dma_latency_seconds=1.3e-6,
+            launch_seconds=27e-6,
+            torch_op_seconds=16e-6,
+            sync_seconds=100e-6,
+            link_bytes_per_second=13e9,
+        ),
+    }
+)
+
+
+def resolve(target: str | Target, lnc: int | None = None) -> tuple[Target, int]:
+    """The chip of that name and its cores per logical core, which default to as many as it has."""
+    if not isinstance(target, Target):
+        if target not in TARGETS:
+            raise BackendError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
+        target = TARGETS[target]
+    if lnc is None:
+        return target, target.max_lnc
+    if type(lnc) is not int or not 1 <= lnc <= target.max_lnc:
+        choices = "1 or 2" if target.max_lnc == 2 else "1"
+        raise BackendError(f"lnc={lnc!r}: a logical core of {target.name} has {choices} physical core(s)")
+    return target, lnc
+
+
+def dma_seconds(target: Target, nbytes: int, run_bytes: int, partitions: int = PARTITIONS) -> float:
+    """How long a transfer holds one core's DMA engines, latency apart.
+
+    It moves `nbytes` over `partitions` partitions, in runs of `run_bytes` contiguous on both sides. An engine
+    serves 8 partitions, one run after another, and the busiest engine decides.
+    """
+    runs = nbytes / run_bytes / partitions * min(partitions, PARTITIONS // DMA_ENGINES)
+    return runs * max(target.dma_descriptor_seconds, run_bytes * DMA_ENGINES / target.dma_bytes_per_second)
+
+
+def matmul_cycles(m: int, n: int, fp32: bool) -> int:
+    """Tensor engine cycles of one matmul of a (K, m) stationary tile with a (K, n) moving tile."""
+    return max(min(MIN_CYCLES, m), n) * (4 if fp32 else 1)
+
+
+def transpose_cycles(target: Target, partitions: int, free: int, fp32: bool) -> int:
+    """Tensor engine cycles to transpose a (partitions, free) tile."""
+    slowdown = (4 if target.version == 2 else 2) if fp32 else 1
+    return max(partitions, min(MIN_CYCLES, free)) * slowdown
+
+
+def gemm_seconds(target: Target, multiply_adds: float, fp32: bool, lnc: int = 1) -> float:
+    """The Tensor engines' roofline: every matmul full, and nothing else in the way."""
+    return multiply_adds * (4 if fp32 else 1) / (PARTITIONS * PARTITIONS * target.tensor_hz * lnc)
+
+
+def torch_op_seconds(
+    target: Target, lnc: int, moved_bytes: int, flops: float = 0, fp32: bool = True
+) -> float:
+    """One of torch's own operations on the device: its launch, then the slower of its two rooflines."""
+    moving = moved_bytes / (target.dma_bytes_per_second * lnc)
+    return (
+        target.torch_op_seconds + max(moving, gemm_seconds(target, flops / 2, fp32, lnc)) / _TORCH_EFFICIENCY
+    )
+
+
+# The share of the roofline that torch's large fp32 matmul reaches on trn2.
+_TORCH_EFFICIENCY = 0.87
