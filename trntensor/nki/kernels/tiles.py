@@ -1,0 +1,83 @@
+"""Tile arithmetic, copies and transposes that the kernels share. Calls to these are inlined."""
+
+import nki.isa as nisa
+import nki.language as nl
+
+PARTITIONS = 128  # of SBUF and PSUM, and so the most rows and columns of a stationary tile
+BANK = 512  # fp32 elements in each partition of a PSUM bank, and so the most columns of a moving tile
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def core_share(count: int) -> tuple[int, int]:
+    """Return this core's part of `range(count)` as (first, end). Core 0 takes the odd one."""
+    each = ceil_div(count, nl.num_programs())
+    first = min(count, nl.program_id(0) * each)
+    return first, min(count, first + each)
+
+
+def copy_tile(dst: nl.NkiTensor, src: nl.NkiTensor, turn: int) -> None:
+    """Copy and cast on chip: on the Vector engine when `turn` is even, and on the Scalar engine when odd."""
+    if turn % 2 == 0:
+        nisa.tensor_copy(dst=dst, src=src, engine=nisa.engine.vector)
+    else:
+        nisa.activation(dst=dst, op=nl.copy, data=src)
+
+
+def transpose_psum(rows: int, columns: int, like: nl.NkiTensor) -> nl.NkiTensor:
+    """Allocate PSUM for Tensor-engine transposes of `like`. trn1 writes fp32 whatever it reads."""
+    dtype = nl.float32 if nisa.get_nc_version() == nisa.nc_version.gen2 else like.dtype
+    return nl.ndarray((rows, columns), dtype=dtype, buffer=nl.psum)
+
+
+def transpose_tiles(dst_sbuf: nl.NkiTensor, src_sbuf: nl.NkiTensor, turn: int = 0) -> None:
+    """Set `dst[j, t, i] = src[i, t * 128 + j]`: `src` is (P, F) and `dst` (min(F, 128), ceil(F / 128), P).
+
+    Partitions of the last tile beyond F are left unwritten. Up to four tiles share a bank and one copy.
+    On trn1 an inf or NaN spoils other elements of its tile.
+    """
+    rows, columns = src_sbuf.shape
+    whole = columns // PARTITIONS
+    group = BANK // PARTITIONS
+    for first in range(0, whole, group):
+        count = min(group, whole - first)
+        bank_psum = transpose_psum(PARTITIONS, count * PARTITIONS, src_sbuf)
+        tiles_psum = bank_psum.reshape((PARTITIONS, count, PARTITIONS))
+        for tile in range(count):
+            nisa.nc_transpose(
+                dst=bank_psum[:, nl.ds(tile * PARTITIONS, rows)],
+                data=src_sbuf[:, nl.ds((first + tile) * PARTITIONS, PARTITIONS)],
+                engine=nisa.engine.tensor,
+            )
+        copy_tile(dst_sbuf[:, nl.ds(first, count), :], tiles_psum[:, :, 0:rows], turn + first // group)
+    edge = columns - whole * PARTITIONS
+    if edge > 0:
+        edge_psum = transpose_psum(edge, rows, src_sbuf)
+        nisa.nc_transpose(
+            dst=edge_psum, data=src_sbuf[:, nl.ds(whole * PARTITIONS, edge)], engine=nisa.engine.tensor
+        )
+        copy_tile(dst_sbuf[0:edge, whole, :], edge_psum, turn + ceil_div(whole, group))
+
+
+def load_transposed(dst_sbuf: nl.NkiTensor, src_hbm: nl.NkiTensor) -> None:
+    """Set `dst[j, t, i] = src[i, t * 128 + j]`: `src` is (R, F) and `dst` (min(F, 128), ceil(F / 128), R).
+
+    Rows are loaded as they lie and turned on the Tensor engine. A DMA transpose would make the runtime
+    rebuild its rings whenever the input's address changed, and trn1 has no hardware for one.
+    """
+    rows, columns = src_hbm.shape
+    for first in range(0, rows, PARTITIONS):
+        count = min(PARTITIONS, rows - first)
+        rows_sbuf = nl.ndarray((count, columns), dtype=dst_sbuf.dtype, buffer=nl.sbuf)
+        nisa.dma_copy(dst=rows_sbuf, src=src_hbm[nl.ds(first, count), :])
+        transpose_tiles(dst_sbuf[:, :, nl.ds(first, count)], rows_sbuf, first // PARTITIONS)
+
+
+def load_tiles(dst_sbuf: nl.NkiTensor, src_hbm: nl.NkiTensor) -> None:
+    """Set `dst[i, t, j] = src[t * 128 + i, j]`: `src` is (R, F) and `dst` (min(R, 128), ceil(R / 128), F)."""
+    rows = src_hbm.shape[0]
+    for first in range(0, rows, PARTITIONS):
+        count = min(PARTITIONS, rows - first)
+        nisa.dma_copy(dst=dst_sbuf[0:count, first // PARTITIONS, :], src=src_hbm[nl.ds(first, count), :])
