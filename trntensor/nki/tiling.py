@@ -22,7 +22,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def even_size(extent: int, most: int, multiple: int = 1) -> int:
-    """Return the size that cuts `extent` into as few pieces as `most` allows, as evenly as `multiple` does."""
+    """Return a `multiple` that cuts `extent` evenly into the fewest pieces of at most `most`."""
     if extent <= most:
         return extent
     most = max(multiple, most - most % multiple)
