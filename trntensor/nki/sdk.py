@@ -1,5 +1,6 @@
 """What this machine has of AWS's Neuron SDK and chips, found without starting a runtime."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -10,10 +11,17 @@ HAS_NKI: bool  # whether AWS's real `nki` and its compiler are installed; worked
 
 DEV = Path("/dev")
 SYSFS = Path("/sys/devices/virtual/neuron_device")
+TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
+LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 
 # PyPI holds a placeholder under each name, whose version is below the first real one.
 _FIRST_REAL = {"nki": (0, 1), "neuronx-cc": (2,), "torch-neuronx": (1, 1)}
 _FLOORS = {"nki": (0, 6), "neuronx-cc": (2,), "torch-neuronx": (2, 9)}
+_SPELLINGS = {
+    "trn1": ("trn1", "trainium1", "inf2", "inferentia2", "gen2"),  # Inferentia2 has trn1's cores
+    "trn2": ("trn2", "trainium2", "gen3"),
+    "trn3": ("trn3", "trainium3", "gen4"),
+}
 
 
 @dataclass(frozen=True)
@@ -26,12 +34,11 @@ class Package:
 
 
 @dataclass(frozen=True)
-class Chip:
+class Chips:
     """The Neuron devices of this machine."""
 
     count: int
-    target: str | None  # "trn1", "trn2" or "trn3"; None if the driver does not say
-    lnc: int  # physical cores in a logical core
+    names: tuple[str, ...]  # the driver's words for the first: its instance type and device name
 
 
 @cache
@@ -64,20 +71,39 @@ def compiler_problems() -> tuple[str, ...]:
 
 
 @cache
-def chip() -> Chip | None:
+def chips() -> Chips | None:
     """Describe the chips that the driver shows, or return None if there is none."""
     nodes = sorted(node.name for node in DEV.glob("neuron[0-9]*"))
     if not nodes:
         return None
-    return Chip(len(nodes), None, 1)
+    # arch_type is passed over: it counts generations of the device, which are not those of the core.
+    files = (SYSFS / nodes[0] / "info" / "architecture" / name for name in ("instance_type", "device_name"))
+    return Chips(len(nodes), tuple(file.read_text().strip() for file in files if os.access(file, os.R_OK)))
 
 
+def target_name() -> str | None:
+    """The generation that AWS's compiler will build for: the one asked for, or else the chip's."""
+    found = chips()
+    asked = os.environ.get(TARGET_VARIABLE)
+    names = (asked,) if asked else found.names if found else ()
+    for name in names:
+        for target, spellings in _SPELLINGS.items():
+            if name.lower().startswith(spellings):
+                return target
+    return None
+
+
+@cache
 def missing() -> tuple[str, ...]:
     """Say what backend "nki" lacks on this machine; nothing if it can run."""
     problems = [*compiler_problems(), *filter(None, [package("torch-neuronx").problem])]
     lacks = [f"the Neuron SDK is missing ({', '.join(problems)})"] if problems else []
-    if chip() is None:
+    found = chips()
+    if found is None:
         lacks.append(f"no Trainium chip was found (there is no {DEV}/neuron*)")
+    elif target_name() is None:
+        named = os.environ.get(TARGET_VARIABLE) or " ".join(found.names) or "unnamed"
+        lacks.append(f"the chip ({named}) is not one of trn1, trn2 and trn3; {TARGET_VARIABLE} can name it")
     return tuple(lacks)
 
 

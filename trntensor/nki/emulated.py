@@ -1,0 +1,71 @@
+"""The device of backend "emulator": kernels run on the CPU, and all traffic goes to the active profile."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from trntensor.nki import emulator, profiling, toolchain
+from trntensor.nki.launch import Device, Kernel
+from trntensor.nki.resident import Resident, count_transfer, size_bytes
+
+SIMULATE_VARIABLE = "TRNTENSOR_SIMULATE"
+
+
+class EmulatedDevice(Device):
+    """Any emulated device holds any emulated resident tensor, so tensors outlive the block that made them."""
+
+    def __str__(self) -> str:
+        runner = "AWS's simulator" if _simulating() else "the emulator"
+        return f"{runner} of {self.target.name}, lnc={self.lnc}"
+
+    def holds(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, Resident)
+
+    def synchronize(self) -> None:
+        """Emulated work is done by the time its call returns."""
+
+    def _put(self, tensor: Tensor) -> Tensor:
+        count_transfer(to_device=size_bytes(tensor))
+        return Resident(tensor.clone(), self)
+
+    def _get(self, tensor: Tensor) -> Tensor:
+        assert isinstance(tensor, Resident)
+        count_transfer(from_device=size_bytes(tensor))
+        return tensor.contents.clone()
+
+    def _run(self, kernel: Kernel, args: Sequence[Any]) -> Any:
+        args = [arg.contents if isinstance(arg, Resident) else arg for arg in args]
+        if any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
+            outputs = self._emulate(kernel, _on_meta(args))
+        elif _simulating():
+            outputs = toolchain.simulate(kernel, args, self.target, self.lnc)
+            self._emulate(kernel, _on_meta(args))  # for the chip's rules and the profile
+        else:
+            outputs = self._emulate(kernel, args)
+        return tree_map_only(Tensor, lambda tensor: Resident(tensor, self), outputs)
+
+    def _emulate(self, kernel: Kernel, args: Sequence[Any]) -> Any:
+        report = profiling.active()
+        outputs, launch = emulator.run(_load(kernel), args, self.target, self.lnc, timed=report is not None)
+        if report is not None and launch is not None:
+            report.record_launch(launch)
+        return outputs
+
+
+@lru_cache(maxsize=256)
+def _load(kernel: Kernel) -> Any:
+    if kernel.source is None:
+        return getattr(emulator.load(kernel.module), kernel.name)
+    return getattr(emulator.load_source(kernel.module, kernel.source), kernel.name)
+
+
+def _on_meta(args: Sequence[Any]) -> list[Any]:
+    return [arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args]
+
+
+def _simulating() -> bool:
+    return os.environ.get(SIMULATE_VARIABLE, "") not in ("", "0")

@@ -1,0 +1,159 @@
+"""The real devices: PyTorch/XLA's lazy one, and the native, eager "neuron"."""
+
+import os
+import sys
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from trntensor.errors import BackendError
+from trntensor.nki import sdk, targets, toolchain
+from trntensor.nki.launch import Device, Kernel, LaunchError, OnDevice, inverse
+
+_ORDER = "_trntensor_order"
+
+
+class _TorchDevice(Device):
+    """A device that torch itself knows."""
+
+    def __init__(self, place: torch.device) -> None:
+        asked = os.environ.get(sdk.LNC_VARIABLE) or None
+        if asked not in (None, "1", "2"):
+            raise BackendError(f"{sdk.LNC_VARIABLE}={asked!r}: it must be 1 or 2")
+        super().__init__(*targets.resolve(sdk.target_name() or "trn2", int(asked) if asked else None))
+        self.place = place
+        self.is_chip = not sdk.missing()
+
+    def __str__(self) -> str:
+        chip = f"{self.target.name}, lnc={self.lnc}" if self.is_chip else "no NKI kernels"
+        return f"torch device {self.place} ({chip})"
+
+    def holds(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, OnDevice) and tensor.device.type == self.place.type
+
+    def _put(self, tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            raise BackendError("a meta tensor has no data to upload: model it under trntensor.nki.profile")
+        return tensor.to(self.place)
+
+    def _get(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
+
+    def _run(self, kernel: Kernel, args: Sequence[Any]) -> Any:
+        try:
+            return self._call(kernel, args)
+        except Exception as error:  # the SDK's compiler and runtime share no class of error
+            raise LaunchError(
+                f"kernel {kernel.name} failed on {self.target.name}: {type(error).__name__}: {error}"
+            ) from error
+
+    @abstractmethod
+    def _call(self, kernel: Kernel, args: Sequence[Any]) -> Any:
+        """Launch a kernel so that a failure to compile is raised here, and not at some later read."""
+
+
+class XlaDevice(_TorchDevice):
+    """Operations, views among them, only add to a graph, and strides say nothing of the layout."""
+
+    def __init__(self) -> None:
+        self._xla = import_module("torch_xla")
+        super().__init__(self._xla.device())
+        self.is_chip &= import_module("torch_xla.runtime").device_type() == "NEURON"
+
+    def order(self, tensor: Tensor) -> tuple[int, ...]:
+        order = getattr(tensor, _ORDER, ())
+        return order if len(order) == tensor.ndim else tuple(range(tensor.ndim))
+
+    def permute(self, base: Tensor, axes: Sequence[int]) -> Tensor:
+        # `dense` undoes this transpose with another, and the compiler drops the pair.
+        view = super().permute(base, axes)
+        setattr(view, _ORDER, inverse(axes))
+        return view
+
+    def synchronize(self) -> None:
+        self._xla.sync(wait=True)
+
+    def _call(self, kernel: Kernel, args: Sequence[Any]) -> Any:
+        # Each launch is a graph of its own: a relaunch then finds it compiled, whatever came before, and
+        # two kernels in one graph have failed to compile on trn1.
+        self._execute(args)
+        outputs = toolchain.load(kernel)[self.lnc](*args)
+        self._execute(outputs)
+        return outputs
+
+    def _execute(self, values: Any) -> None:
+        """Start computing these tensors alone. `torch_xla.sync` would also copy out every live view."""
+        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+        self._xla._XLAC._xla_sync_multi(tensors, devices=[], wait=False)
+
+
+class NativeDevice(_TorchDevice):
+    """Operations are queued as they are called."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("neuron"))
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.place).synchronize()
+
+    def _call(self, kernel: Kernel, args: Sequence[Any]) -> Any:
+        signature = tuple((arg.shape, arg.dtype) if isinstance(arg, Tensor) else repr(arg) for arg in args)
+        variant = _variant(kernel, self.lnc, signature)
+        outputs = variant.handle(*args)
+        if not variant.has_run:  # it compiles in the queue, and would report a failure at the next wait
+            self.synchronize()
+            variant.has_run = True
+        return outputs
+
+
+class _Variant:
+    """A kernel at one set of shapes and constants."""
+
+    def __init__(self, kernel: Kernel, lnc: int) -> None:
+        self.handle = import_module("torch_neuronx").wrap_nki(toolchain.load(kernel))[lnc]
+        self.has_run = False
+
+
+@lru_cache(maxsize=1024)
+def _variant(kernel: Kernel, lnc: int, signature: tuple[Any, ...]) -> _Variant:
+    return _Variant(kernel, lnc)
+
+
+@cache
+def holding(device_type: str) -> Device:
+    """The device of torch's type "xla" or "neuron", whose runtime is running."""
+    return XlaDevice() if device_type == "xla" else NativeDevice()
+
+
+@cache
+def start() -> Device | None:
+    """Start this machine's device runtime, if it has one."""
+    if sdk.chips() is not None and sdk.package("torch-neuronx").problem is None:
+        _find_compiler()
+        if sdk.package("torch-xla").version is not None:
+            os.environ.setdefault("PJRT_DEVICE", "NEURON")
+        try:
+            # One distribution name covers both products, and only the native one has `nki_op`.
+            return holding("neuron" if hasattr(import_module("torch_neuronx"), "nki_op") else "xla")
+        except (ImportError, OSError) as error:
+            raise BackendError(
+                f"torch-neuronx is installed but does not load ({error}). Run `trntensor doctor`, or set "
+                "TRNTENSOR_BACKEND=pytorch to work on the host."
+            ) from error
+    # Left to choose a device, torch-xla goes looking for TPUs over the network.
+    if os.environ.get("PJRT_DEVICE") and sdk.package("torch-xla").version is not None:
+        return holding("xla")
+    return None
+
+
+def _find_compiler() -> None:
+    """The SDK runs its programs by name, which fails in a virtual environment that was not activated."""
+    scripts = os.path.dirname(sys.executable)
+    if scripts not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])

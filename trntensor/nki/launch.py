@@ -1,0 +1,175 @@
+"""What every device offers, emulated or real: transfers, layouts and kernel launches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trntensor.errors import BackendError, MemoryLimitError
+from trntensor.nki.targets import MAX_TENSOR_BYTES, Target
+
+WIDE_DTYPES = (torch.float64, torch.complex128)
+
+# The device moves integers through float32, which holds them exactly only this far.
+_MAX_INTEGER = 2**24
+
+
+class LaunchError(BackendError):
+    """AWS's compiler or runtime refused a kernel, or the kernel disagreed with torch on the chip."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The function `name` of the importable `module` or, if it is generated, of `source`."""
+
+    module: str
+    name: str
+    source: str | None = None
+
+
+class OnDevice(Tensor):
+    """The base of the tensor classes that stand for data on a device. Each overrides `cpu`."""
+
+    home: "Device"
+
+
+class Device(ABC):
+    """A logical core that holds tensors and runs kernels."""
+
+    is_chip = False  # whether kernels run on hardware, so that `auto` may choose them
+
+    def __init__(self, target: Target, lnc: int) -> None:
+        self.target = target
+        self.lnc = lnc
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Return a resident copy of a tensor, or the tensor itself if it is resident here already.
+
+        A dense tensor keeps its layout, which `dense` recovers. Gradients flow back.
+        """
+        if self.holds(tensor):
+            return tensor
+        check_fits(tensor)
+        return _Upload.apply(tensor, self)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Return a host copy of a resident tensor, and any other as it is. Gradients flow back."""
+        return _Download.apply(tensor, self) if self.holds(tensor) else tensor
+
+    def launch(self, kernel: Kernel, *args: Any) -> Any:
+        """Run a kernel on resident tensors and constants; return its resident tensor, or a tuple of them.
+
+        Kernels address contiguous memory, so any other view costs a layout pass first: see `dense`.
+        """
+        return self._run(kernel, [self._plain(arg) if isinstance(arg, Tensor) else arg for arg in args])
+
+    def dense(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """Return a contiguous `base` and an `order` such that `base` equals `tensor.permute(order)`.
+
+        It is free for a permuted view of a contiguous tensor, and one layout pass for any other view.
+        """
+        order = self.order(tensor)
+        return tensor.permute(order).contiguous(), order
+
+    def order(self, tensor: Tensor) -> tuple[int, ...]:
+        """A tensor's axes as they lie in memory, outermost first. A wrong answer costs only time."""
+        return memory_order(tensor)
+
+    def permute(self, base: Tensor, axes: Sequence[int]) -> Tensor:
+        """Return `base.permute(axes)`, outside autograd, in such a way that `dense` finds `base` again."""
+        return base.permute(tuple(axes)).detach()
+
+    @abstractmethod
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether a tensor is resident on this device."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all work given to the device is done."""
+
+    @abstractmethod
+    def _put(self, tensor: Tensor) -> Tensor:
+        """Copy a contiguous CPU or meta tensor to the device."""
+
+    @abstractmethod
+    def _get(self, tensor: Tensor) -> Tensor:
+        """Copy a resident tensor to the host."""
+
+    @abstractmethod
+    def _run(self, kernel: Kernel, args: Sequence[Any]) -> Any:
+        """Launch a kernel on contiguous resident tensors and constants."""
+
+    def _plain(self, tensor: Tensor) -> Tensor:
+        # A kernel reads memory, and knows nothing of torch's lazy conjugate and negative flags.
+        return self.upload(tensor.detach()).resolve_conj().resolve_neg().contiguous()
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The permutation that makes a tensor contiguous; the identity if none is needed, or none does."""
+    axes = tuple(range(tensor.ndim))
+    if tensor.is_contiguous():
+        return axes
+    order = tuple(sorted(axes, key=tensor.stride, reverse=True))
+    return order if tensor.permute(order).is_contiguous() else axes
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def wide_error(dtype: torch.dtype, what: str) -> BackendError:
+    """The refusal of float64 or complex128, which the chip would round without a word."""
+    narrow = "torch.complex64" if dtype.is_complex else "torch.float32"
+    return BackendError(
+        f"{what}: Trainium has no {str(dtype).removeprefix('torch.')} arithmetic, and nothing is rounded "
+        f'silently. Pass precision="dd" to keep the accuracy, or dtype={narrow} to round.'
+    )
+
+
+def check_fits(tensor: Tensor) -> None:
+    """Refuse a tensor whose values the device would not keep."""
+    if tensor.layout != torch.strided:
+        raise BackendError(f"the device holds dense tensors, not {tensor.layout}: call .to_dense() first")
+    if tensor.dtype in WIDE_DTYPES:
+        raise wide_error(tensor.dtype, "cannot put this tensor on the device")
+    nbytes = tensor.numel() * tensor.element_size()
+    if nbytes >= MAX_TENSOR_BYTES:
+        raise MemoryLimitError(
+            f"a tensor of shape {tuple(tensor.shape)} takes {nbytes / 2**30:.2f} GiB, and each tensor on the "
+            "device must stay under 2 GiB: move it in parts, or leave it on the host"
+        )
+    is_wide_integer = not (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 2
+    if is_wide_integer and not tensor.is_meta and bool((tensor.cpu().double().abs() > _MAX_INTEGER).any()):
+        raise BackendError(
+            f"this {tensor.dtype} tensor has values beyond 2**24, which the device would round through "
+            "float32: keep it on the host"
+        )
+
+
+class _Upload(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, device: Device) -> Tensor:
+        ctx.device, ctx.origin = device, tensor.device
+        host = (tensor if type(tensor) is Tensor and tensor.is_meta else tensor.cpu()).detach()
+        order = memory_order(host)
+        base = host.permute(order).resolve_conj().resolve_neg().contiguous()
+        return device.permute(device._put(base), inverse(order))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.device.download(grad).to(ctx.origin), None
+
+
+class _Download(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, device: Device) -> Tensor:
+        ctx.device = device
+        return device._get(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.device.upload(grad), None

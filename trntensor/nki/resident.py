@@ -1,0 +1,194 @@
+"""The emulator's resident tensor: CPU or meta data that torch treats as if it lay on the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trntensor.errors import BackendError
+from trntensor.nki import profiling
+from trntensor.nki.launch import WIDE_DTYPES, Device, OnDevice
+
+aten: Any = torch.ops.aten
+
+# What a resident tensor gives as its `device`. Torch needs a device that it knows; the identity of these
+# two objects tells `x.to(resident.device)` from `x.to("cpu")`.
+_DEVICES = {kind: torch.device(kind) for kind in ("cpu", "meta")}
+
+_FREE = {aten._unsafe_view, aten.empty_like, aten.new_empty, aten.new_empty_strided, aten.is_same_size}
+_READS_NOTHING = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones}
+_READS_NOTHING |= {aten.new_full, aten.zero_, aten.fill_}
+_PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten.addmm, aten.baddbmm, aten.addmv}
+_PRODUCTS |= {aten.addmm_, aten.baddbmm_, aten.addmv_}
+
+
+class Resident(OnDevice):
+    """Views are free; every other operation stays resident and is charged to the active profile.
+
+    A host tensor that meets a resident one is uploaded, and counted. The chip would refuse it, but here
+    `torch.ones(3, device=resident.device)` is a host tensor too, and that must work.
+    """
+
+    contents: Tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type["Resident"], contents: Tensor, home: Device) -> "Resident":
+        # A view made in inference mode of an ordinary tensor is itself ordinary.
+        with torch.inference_mode(contents.is_inference()):
+            self = Tensor._make_wrapper_subclass(
+                cls,
+                contents.shape,
+                strides=contents.stride(),
+                storage_offset=contents.storage_offset(),
+                dtype=contents.dtype,
+                device=contents.device,
+            )
+        torch._C._set_conj(self, contents.is_conj())
+        torch._C._set_neg(self, contents.is_neg())
+        self.contents, self.home = contents, home
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # Torch has switched off the keys above Python's, but the contents may carry these lazy flags.
+        with (
+            _SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+            _SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+        ):
+            # Inference mode hands over `matmul` and `reshape` whole, which would hide what they cost.
+            if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return _dispatch(func, args, kwargs)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return _DEVICES[self.contents.device.type]
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return False
+
+    def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+        return self.home.download(self).to(memory_format=memory_format)
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        place = kwargs.get("device", args[0] if args else None)
+        stays = place is None or place is self.device or isinstance(place, torch.dtype | Resident)
+        return super().to(*args, **kwargs) if stays else self.cpu().to(*args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self.detach().cpu().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force:
+            raise TypeError("can't convert a resident tensor to numpy: call from_xla or .cpu() on it first")
+        return self.cpu().numpy(force=True)
+
+    def data_ptr(self) -> int:
+        """The address of the contents, so that tests for overlap work."""
+        return self.contents.data_ptr()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"resident {self.detach().cpu()!r}"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.detach().cpu(), format_spec) if self.ndim == 0 else format(repr(self), format_spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), self.detach().clone().requires_grad_(self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Save as a host tensor: the process that loads it may have no device."""
+        return self.detach().cpu().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def size_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def count_transfer(to_device: int = 0, from_device: int = 0) -> None:
+    if (to_device or from_device) and (report := profiling.active()):
+        report.record_transfer(to_device=to_device, from_device=from_device)
+
+
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    written = _written(func, args, kwargs)
+    home = next(tensor.home for tensor in inputs if isinstance(tensor, Resident))
+    on_host = bool(written) and not any(isinstance(tensor, Resident) for tensor in written)
+    if not on_host and func.overloadpacket is not aten.copy_:
+        # A 0-d host tensor is a scalar, and leaves the dtype of the arithmetic alone.
+        _refuse_wide(func, [tensor for tensor in inputs if tensor.ndim])
+
+    inner_args, inner_kwargs = tree_map_only(Resident, lambda tensor: tensor.contents, (args, kwargs))
+    result = func(*inner_args, **inner_kwargs)
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)] or written
+
+    if on_host:  # as in host.copy_(resident)
+        count_transfer(from_device=sum(size_bytes(t) for t in inputs if isinstance(t, Resident)))
+        return result
+    _refuse_wide(func, outputs)
+    count_transfer(to_device=sum(size_bytes(t) for t in inputs if t.ndim and not isinstance(t, Resident)))
+    if func is aten._local_scalar_dense.default:
+        count_transfer(from_device=size_bytes(inputs[0]))
+    elif not (func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket in _FREE):
+        _charge(func, args, inputs, outputs)
+
+    for tensor in written:
+        if isinstance(tensor, Resident) and torch.Tag.inplace_view not in func.tags:
+            _follow_resize(tensor)
+    if result is None:
+        return None
+    wrapped = tree_map_only(Tensor, lambda tensor: Resident(tensor, home), result)
+    return return_and_correct_aliasing(func, args, kwargs, wrapped)
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    given = {**dict(zip((formal.name for formal in func._schema.arguments), args, strict=False)), **kwargs}
+    formals = (
+        formal for formal in func._schema.arguments if formal.alias_info and formal.alias_info.is_write
+    )
+    return [leaf for formal in formals for leaf in tree_leaves(given.get(formal.name)) if leaf is not None]
+
+
+def _follow_resize(tensor: Resident) -> None:
+    """An `out=` of the wrong size is resized by the operation, which saw only the contents."""
+    contents = tensor.contents
+    if tensor.shape != contents.shape:
+        with torch._C._DisableTorchDispatch():
+            aten.set_.source_Storage_storage_offset(
+                tensor,
+                contents.untyped_storage(),
+                contents.storage_offset(),
+                contents.shape,
+                contents.stride(),
+            )
+
+
+def _refuse_wide(func: Any, tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.dtype in WIDE_DTYPES:
+            raise BackendError(
+                f"{func.overloadpacket} on a resident tensor needs {tensor.dtype}, which Trainium would compute "
+                'in float32. Bring the tensor to the host with from_xla first, or use precision="dd".'
+            )
+
+
+def _charge(func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    report = profiling.active()
+    if report is None:
+        return
+    operation = func.overloadpacket
+    read = [] if operation in _READS_NOTHING else inputs[1:] if operation is aten.copy_ else inputs
+    flops = 0
+    if operation in _PRODUCTS:
+        flops = 2 * outputs[0].numel() * args[-2].shape[-1]
+    report.record_torch_op(
+        operation.__name__, sum(map(size_bytes, read)), sum(map(size_bytes, outputs)), flops=flops
+    )

@@ -1,0 +1,79 @@
+"""Moving tensors to the device and back, so that a chain of calls pays for each transfer once."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trntensor.errors import CastingError, EinsumError
+from trntensor.nki.device import current_device, home_of, is_resident
+from trntensor.nki.launch import WIDE_DTYPES, wide_error
+from trntensor.runtime.precision import split_resident
+
+
+def to_xla(tensor: Tensor | np.ndarray, *, dtype: torch.dtype | None = None, precision: str = "fast") -> Any:
+    """Return a copy of a tensor on the device. Calls on resident tensors give resident results.
+
+    Float64 is refused unless `dtype` rounds it or `precision="dd"` splits it into float32 words. With no
+    device runtime this warns once and returns its argument (as `dtype`, if that is given), so that one
+    script runs anywhere. Gradients flow back to the argument.
+    """
+    _check_tensor("to_xla", tensor)
+    if precision not in ("fast", "dd"):
+        raise EinsumError(f'to_xla takes precision="fast" or "dd", not {precision!r}')
+    if dtype is not None:
+        tensor = _cast(_as_tensor(tensor), dtype)
+    device = current_device()
+    if device is None:
+        _warn_no_runtime()
+        return tensor
+    tensor = _as_tensor(tensor)
+    if tensor.dtype not in WIDE_DTYPES:
+        return device.upload(tensor)
+    if is_resident(tensor):
+        return tensor
+    if precision == "dd":
+        return split_resident(device, tensor)
+    raise wide_error(tensor.dtype, f"to_xla of a tensor of shape {tuple(tensor.shape)}")
+
+
+def from_xla(tensor: Tensor | np.ndarray) -> Any:
+    """Return a host copy of a resident tensor, and any other tensor as it is. Gradients flow back."""
+    _check_tensor("from_xla", tensor)
+    return tensor.cpu() if isinstance(tensor, Tensor) and home_of(tensor) is not None else tensor
+
+
+to_device = to_xla
+from_device = from_xla
+
+
+def _check_tensor(function: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor | np.ndarray):
+        raise TypeError(f"{function} takes a torch tensor or a NumPy array, not {type(tensor).__name__}")
+
+
+def _as_tensor(tensor: Tensor | np.ndarray) -> Tensor:
+    if isinstance(tensor, Tensor):
+        return tensor
+    # A copy, since torch takes neither negative strides, read-only memory nor foreign byte order.
+    return torch.from_numpy(tensor.astype(tensor.dtype.newbyteorder("=")))
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"to_xla takes a torch dtype, such as torch.float32, not {dtype!r}")
+    if not torch.can_cast(tensor.dtype, dtype):
+        raise CastingError(f"to_xla: casting {tensor.dtype} to {dtype} would lose more than precision")
+    return tensor.to(dtype)
+
+
+@cache
+def _warn_no_runtime() -> None:
+    warnings.warn(
+        "to_xla found no device runtime, so tensors stay on the host. Backend 'emulator' has an emulated "
+        "device, and `trntensor doctor` says what a real one needs.",
+        stacklevel=3,
+    )
