@@ -1,0 +1,133 @@
+"""The ranks of a torch.distributed group: agreeing on the work, dealing it out and adding it up."""
+
+import hashlib
+import heapq
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trntensor.errors import EinsumError
+
+_WIDE = (torch.float64, torch.complex128, torch.int64)
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process's place in a group. With no group, it is the only rank."""
+
+    group: Any = None
+    rank: int = 0
+    size: int = 1
+
+    def share(self, costs: Sequence[float]) -> list[int]:
+        """Return this rank's tasks, in order. Each task, dearest first, goes to the least loaded rank."""
+        if self.size == 1:
+            return list(range(len(costs)))
+        loads = [(0.0, rank) for rank in range(self.size)]
+        mine = []
+        for task in sorted(range(len(costs)), key=lambda task: -costs[task]):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + costs[task], rank))
+            if rank == self.rank:
+                mine.append(task)
+        return sorted(mine)
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Return the sum over ranks. Every rank then computes the same loss, so the gradient just passes."""
+        return tensor if self.size == 1 else _Total.apply(tensor, self)
+
+    def shared(self, tensor: Tensor) -> Tensor:
+        """Mark an input of which each rank uses a part, so that its gradient is summed over ranks."""
+        return tensor if self.size == 1 or not tensor.requires_grad else _Shared.apply(tensor, self)
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """Replace a tensor by its sum over ranks, in place and outside autograd."""
+        if self.size == 1 or tensor.numel() == 0:
+            return tensor
+        place = self._place(tensor)
+        if tensor.is_floating_point() or tensor.is_complex():
+            dtype = torch.promote_types(tensor.dtype, torch.float32)
+        else:
+            dtype = torch.int64  # sums wrap to the same values, and every backend has it
+        if dtype in _WIDE and place.type not in ("cpu", "cuda"):
+            return tensor.copy_(self.gather(tensor.to(dtype)).sum(0))  # Trainium would add in float32
+        sent = tensor.to(place, dtype).contiguous()
+        dist.all_reduce(sent, group=self.group)
+        return tensor if sent is tensor else tensor.copy_(sent)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Return every rank's tensor, bit for bit, stacked on the host. Elements are 4 bytes or wider."""
+        sent = tensor.detach().cpu().contiguous().view(-1).view(torch.int32)
+        sent = sent.to(self._place(sent))
+        received = [torch.empty_like(sent) for _ in range(self.size)]
+        dist.all_gather(received, sent, group=self.group)
+        return torch.stack([part.cpu() for part in received]).view(tensor.dtype).view(-1, *tensor.shape)
+
+    def _place(self, tensor: Tensor) -> torch.device:
+        """The device on which the group's backend wants this tensor."""
+        kinds = [entry.split(":")[0] for entry in dist.get_backend_config(self.group).split(",")]
+        if tensor.device.type in kinds:
+            return torch.device(tensor.device.type, tensor.device.index)
+        return torch.device("cpu" if "cpu" in kinds else kinds[0])
+
+
+def find_team(distributed: object) -> Team:
+    """Read the argument `distributed`, talking to no other rank."""
+    if distributed is False or distributed is None:
+        return Team()
+    if distributed is True:
+        if dist.is_available() and dist.is_initialized():
+            return Team(dist.group.WORLD, dist.get_rank(), dist.get_world_size())
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise EinsumError(
+                f"distributed=True with WORLD_SIZE={os.environ['WORLD_SIZE']}, but there is no process group: "
+                "call torch.distributed.init_process_group first"
+            )
+        return Team()
+    if not (dist.is_available() and isinstance(distributed, dist.ProcessGroup)):
+        raise EinsumError(
+            f"distributed must be True, False or a process group that includes this rank, not {distributed!r}"
+        )
+    return Team(distributed, distributed.rank(), distributed.size())
+
+
+def join(distributed: object, fingerprint: object) -> Team:
+    """Return the team once all its ranks have shown the same `fingerprint`, by its repr. If not, all raise."""
+    team = find_team(distributed)
+    if team.size > 1:
+        digest = hashlib.sha256(repr(fingerprint).encode()).digest()
+        digests = team.gather(torch.tensor(list(digest[:16]), dtype=torch.int32, device="cpu"))
+        if others := [rank for rank in range(team.size) if not torch.equal(digests[rank], digests[0])]:
+            raise EinsumError(
+                f"the ranks do not hold the same plan: rank(s) {', '.join(map(str, others))} differ from rank 0. "
+                f"Every rank must pass the same shapes, dtypes and options. Rank {team.rank} has "
+                f"{repr(fingerprint)[:400]}"
+            )
+    return team
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, team: Team) -> Tensor:
+        ctx.team = team
+        return team.add_up(tensor.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.team.shared(grad), None
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, team: Team) -> Tensor:
+        ctx.team = team
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.team.total(grad), None
