@@ -8,9 +8,18 @@ from torch import Tensor
 from trntensor.nki import hardware, profiling, sdk, targets
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.emulated import EmulatedDevice
-from trntensor.nki.launch import Device, Kernel, OnDevice
+from trntensor.nki.launch import Device, Kernel, OnDevice, remembered_values
 
-__all__ = ["Device", "Kernel", "current_device", "device_for", "home_of", "involves_device", "is_resident"]
+__all__ = [
+    "Device",
+    "Kernel",
+    "current_device",
+    "device_for",
+    "home_of",
+    "host_values",
+    "involves_device",
+    "is_resident",
+]
 
 _DEVICE_TYPES = ("xla", "neuron")
 
@@ -48,6 +57,14 @@ def home_of(tensor: Tensor) -> Device | None:
     if isinstance(tensor, OnDevice):
         return tensor.home
     return hardware.holding(tensor.device.type) if is_resident(tensor) else None
+
+
+def host_values(tensor: Tensor) -> Tensor:
+    """A tensor's values on the host, for validation. A short vector that was uploaded costs no transfer."""
+    if not is_resident(tensor):
+        return tensor.detach()
+    values = remembered_values(tensor)
+    return tensor.detach().cpu() if values is None else values
 
 
 def device_for(tensors: Iterable[Tensor]) -> Device | None:

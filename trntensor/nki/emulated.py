@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from trntensor.nki import emulator, profiling, toolchain
-from trntensor.nki.launch import Device, Kernel
-from trntensor.nki.resident import Resident, count_transfer, size_bytes
+from trntensor.nki.launch import Device, Kernel, size_bytes
+from trntensor.nki.resident import Resident, count_transfer
 
 SIMULATE_VARIABLE = "TRNTENSOR_SIMULATE"
 

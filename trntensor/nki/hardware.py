@@ -23,10 +23,7 @@ class _TorchDevice(Device):
     """A device that torch itself knows."""
 
     def __init__(self, place: torch.device) -> None:
-        asked = os.environ.get(sdk.LNC_VARIABLE) or None
-        if asked not in (None, "1", "2"):
-            raise BackendError(f"{sdk.LNC_VARIABLE}={asked!r}: it must be 1 or 2")
-        super().__init__(*targets.resolve(sdk.target_name() or "trn2", int(asked) if asked else None))
+        super().__init__(*targets.resolve(sdk.target_name() or "trn2", sdk.lnc()))
         self.place = place
         self.is_chip = not sdk.missing()
 

@@ -11,10 +11,14 @@ from torch import Tensor
 from trntensor.errors import BackendError, MemoryLimitError
 from trntensor.nki.targets import MAX_TENSOR_BYTES, Target
 
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 WIDE_DTYPES = (torch.float64, torch.complex128)
 
 # The device moves integers through float32, which holds them exactly only this far.
 _MAX_INTEGER = 2**24
+
+_HOST_COPY = "_trntensor_host_copy"
+_MAX_HOST_COPY_BYTES = 2**16
 
 
 class LaunchError(BackendError):
@@ -53,7 +57,11 @@ class Device(ABC):
         if self.holds(tensor):
             return tensor
         check_fits(tensor)
-        return _Upload.apply(tensor, self)
+        copy = _Upload.apply(tensor, self)
+        is_small = tensor.ndim == 1 and size_bytes(tensor) <= _MAX_HOST_COPY_BYTES
+        if is_small and not isinstance(tensor, OnDevice) and not copy.is_inference():
+            setattr(copy, _HOST_COPY, (copy._version, tensor.detach().clone()))
+        return copy
 
     def download(self, tensor: Tensor) -> Tensor:
         """Return a host copy of a resident tensor, and any other as it is. Gradients flow back."""
@@ -107,6 +115,20 @@ class Device(ABC):
         return self.upload(tensor.detach()).resolve_conj().resolve_neg().contiguous()
 
 
+def remembered_values(tensor: Tensor) -> Tensor | None:
+    """What a short vector held when it was uploaded, if torch has seen no write to it since."""
+    version, values = getattr(tensor, _HOST_COPY, (None, None))
+    return values if values is not None and version == tensor._version else None
+
+
+def size_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The permutation that makes a tensor contiguous; the identity if none is needed, or none does."""
     axes = tuple(range(tensor.ndim))
@@ -125,7 +147,7 @@ def wide_error(dtype: torch.dtype, what: str) -> BackendError:
     """The refusal of float64 or complex128, which the chip would round without a word."""
     narrow = "torch.complex64" if dtype.is_complex else "torch.float32"
     return BackendError(
-        f"{what}: Trainium has no {str(dtype).removeprefix('torch.')} arithmetic, and nothing is rounded "
+        f"{what}: Trainium has no {dtype_name(dtype)} arithmetic, and nothing is rounded "
         f'silently. Pass precision="dd" to keep the accuracy, or dtype={narrow} to round.'
     )
 
@@ -136,7 +158,7 @@ def check_fits(tensor: Tensor) -> None:
         raise BackendError(f"the device holds dense tensors, not {tensor.layout}: call .to_dense() first")
     if tensor.dtype in WIDE_DTYPES:
         raise wide_error(tensor.dtype, "cannot put this tensor on the device")
-    nbytes = tensor.numel() * tensor.element_size()
+    nbytes = size_bytes(tensor)
     if nbytes >= MAX_TENSOR_BYTES:
         raise MemoryLimitError(
             f"a tensor of shape {tuple(tensor.shape)} takes {nbytes / 2**30:.2f} GiB, and each tensor on the "

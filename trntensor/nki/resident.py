@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trntensor.errors import BackendError
 from trntensor.nki import profiling
-from trntensor.nki.launch import WIDE_DTYPES, Device, OnDevice
+from trntensor.nki.launch import WIDE_DTYPES, Device, OnDevice, size_bytes
 
 aten: Any = torch.ops.aten
 
@@ -106,10 +106,6 @@ class Resident(OnDevice):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Save as a host tensor: the process that loads it may have no device."""
         return self.detach().cpu().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
-
-
-def size_bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def count_transfer(to_device: int = 0, from_device: int = 0) -> None:

@@ -7,6 +7,8 @@ from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
 
+from trntensor.nki.targets import TARGETS
+
 HAS_NKI: bool  # whether AWS's real `nki` and its compiler are installed; worked out on first use
 
 DEV = Path("/dev")
@@ -93,6 +95,11 @@ def target_name() -> str | None:
     return None
 
 
+def lnc() -> int | None:
+    """The physical cores per logical core that the runtime is told to use, if it is told."""
+    return {"1": 1, "2": 2}.get(os.environ.get(LNC_VARIABLE, ""))
+
+
 @cache
 def missing() -> tuple[str, ...]:
     """Say what backend "nki" lacks on this machine; nothing if it can run."""
@@ -104,6 +111,8 @@ def missing() -> tuple[str, ...]:
     elif target_name() is None:
         named = os.environ.get(TARGET_VARIABLE) or " ".join(found.names) or "unnamed"
         lacks.append(f"the chip ({named}) is not one of trn1, trn2 and trn3; {TARGET_VARIABLE} can name it")
+    elif (asked := os.environ.get(LNC_VARIABLE)) and (lnc() or 3) > TARGETS[str(target_name())].max_lnc:
+        lacks.append(f"{target_name()} has no logical core of {LNC_VARIABLE}={asked} physical cores")
     return tuple(lacks)
 
 

@@ -1,0 +1,67 @@
+"""The small, fixed runs by which each written kernel is checked against float64."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from trntensor.nki import gemm as gemm_driver
+from trntensor.nki import pair_energy as pair_energy_driver
+from trntensor.nki import transform as transform_driver
+from trntensor.nki.launch import Device, dtype_name
+from trntensor.plan.records import Equation, Step
+from trntensor.runtime.guard import Probe
+
+# Each probe's inputs are exact in its dtype, so these allow for rounding the result and any intermediate.
+_TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def sample(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """Normal data that is the same at every call, and leaves the caller's random numbers alone."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype) for shape in shapes]
+
+
+@cache
+def gemm(dtype: torch.dtype) -> Probe:
+    """A batched product with ragged tiles, an operand to transpose, alpha and beta."""
+
+    def run(device: Device) -> tuple[Tensor, Tensor]:
+        equation = Equation.numbered([(0, 1, 2), (0, 2, 3)], (0, 1, 3), (2, 130, 140, 150), "bikj")
+        a, b, c = sample(dtype, *map(equation.shape, (*equation.inputs, equation.output)))
+        got = gemm_driver.contract(device, Step(equation, (0, 1)), a, b, alpha=0.5, beta=4.0, into=c)
+        return got, 0.5 * a.double() @ b.double() + 4 * c.double()
+
+    return Probe(f"matmul[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
+
+
+@cache
+def transform(dtype: torch.dtype, layout: str) -> Probe:
+    """The transform of symmetric integrals, which every layout can hold."""
+
+    def run(device: Device) -> tuple[Tensor, Tensor]:
+        eri, c_occ, c_vir = sample(dtype, (5, 134, 134), (134, 3), (134, 131))
+        eri = eri.tril() + eri.tril(-1).mT
+        rows, columns = torch.tril_indices(134, 134)
+        laid_out = {"Pmn": eri, "mnP": eri.permute(1, 2, 0).contiguous(), "packed": eri[:, rows, columns]}
+        got = transform_driver.transform(device, laid_out[layout], c_occ, c_vir, layout)
+        return got, (c_occ.double().T @ eri.double() @ c_vir.double()).permute(1, 2, 0)
+
+    return Probe(f"ao_to_mo[{dtype_name(dtype)}, {layout}]", run, _TOLERANCES[dtype])
+
+
+@cache
+def pair_energy(dtype: torch.dtype) -> Probe:
+    """The direct and exchange sums of each pair."""
+
+    def run(device: Device) -> tuple[Tensor, Tensor]:
+        (b,) = sample(dtype, (3, 131, 140))
+        eps_occ = torch.linspace(-2, -1, 3, dtype=torch.float32)
+        eps_vir = torch.linspace(0.5, 3, 131, dtype=torch.float32)
+        got = torch.stack(pair_energy_driver.pair_sums(device, b, eps_occ, eps_vir))
+        t = torch.einsum("iaP,jbP->ijab", b.double(), b.double())
+        gap = eps_occ.double()[:, None] - eps_vir.double()
+        amplitudes = t / (gap[:, None, :, None] + gap[None, :, None, :])
+        return got, torch.stack([(amplitudes * t).sum((2, 3)), (amplitudes * t.mT).sum((2, 3))])
+
+    return Probe(f"mp2_energy[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
