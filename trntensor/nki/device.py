@@ -8,7 +8,7 @@ from torch import Tensor
 from trntensor.nki import hardware, profiling, sdk, targets
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.emulated import EmulatedDevice
-from trntensor.nki.launch import Device, Kernel, OnDevice, remembered_values
+from trntensor.nki.launch import HOST_COPY, Device, Kernel, OnDevice, recall
 
 __all__ = [
     "Device",
@@ -63,7 +63,7 @@ def host_values(tensor: Tensor) -> Tensor:
     """A tensor's values on the host, for validation. A short vector that was uploaded costs no transfer."""
     if not is_resident(tensor):
         return tensor.detach()
-    values = remembered_values(tensor)
+    values = recall(tensor, HOST_COPY)
     return tensor.detach().cpu() if values is None else values
 
 

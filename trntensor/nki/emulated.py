@@ -1,7 +1,9 @@
 """The device of backend "emulator": kernels run on the CPU, and all traffic goes to the active profile."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +15,18 @@ from trntensor.nki.launch import Device, Kernel, size_bytes
 from trntensor.nki.resident import Resident, count_transfer
 
 SIMULATE_VARIABLE = "TRNTENSOR_SIMULATE"
+
+_simulate_block: ContextVar[bool] = ContextVar("trntensor_simulate", default=False)
+
+
+@contextmanager
+def simulated() -> Iterator[None]:
+    """Inside the block, as under TRNTENSOR_SIMULATE=1, AWS's simulator does the emulator's arithmetic."""
+    token = _simulate_block.set(True)
+    try:
+        yield
+    finally:
+        _simulate_block.reset(token)
 
 
 class EmulatedDevice(Device):
@@ -68,4 +82,4 @@ def _on_meta(args: Sequence[Any]) -> list[Any]:
 
 
 def _simulating() -> bool:
-    return os.environ.get(SIMULATE_VARIABLE, "") not in ("", "0")
+    return _simulate_block.get() or os.environ.get(SIMULATE_VARIABLE, "") not in ("", "0")

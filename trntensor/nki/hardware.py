@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from trntensor.errors import BackendError
 from trntensor.nki import sdk, targets, toolchain
-from trntensor.nki.launch import Device, Kernel, LaunchError, OnDevice, inverse
+from trntensor.nki.launch import Device, Kernel, OnDevice, inverse, recall, remember, untracked
 
-_ORDER = "_trntensor_order"
+_LAID_OUT = "_trntensor_laid_out"
 
 
 class _TorchDevice(Device):
@@ -43,12 +43,8 @@ class _TorchDevice(Device):
         return tensor.cpu()
 
     def _run(self, kernel: Kernel, args: Sequence[Any]) -> Any:
-        try:
+        with toolchain.blaming(kernel, self.target.name):
             return self._call(kernel, args)
-        except Exception as error:  # the SDK's compiler and runtime share no class of error
-            raise LaunchError(
-                f"kernel {kernel.name} failed on {self.target.name}: {type(error).__name__}: {error}"
-            ) from error
 
     @abstractmethod
     def _call(self, kernel: Kernel, args: Sequence[Any]) -> Any:
@@ -64,13 +60,18 @@ class XlaDevice(_TorchDevice):
         self.is_chip &= import_module("torch_xla.runtime").device_type() == "NEURON"
 
     def order(self, tensor: Tensor) -> tuple[int, ...]:
-        order = getattr(tensor, _ORDER, ())
-        return order if len(order) == tensor.ndim else tuple(range(tensor.ndim))
+        laid_out = recall(tensor, _LAID_OUT)
+        return tuple(range(tensor.ndim)) if laid_out is None else laid_out[1]
+
+    def dense(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        return recall(tensor, _LAID_OUT) or (tensor, tuple(range(tensor.ndim)))
 
     def permute(self, base: Tensor, axes: Sequence[int]) -> Tensor:
-        # `dense` undoes this transpose with another, and the compiler drops the pair.
+        # A launch computes its arguments first, so even two transposes that cancel would cost a copy.
+        if list(axes) == sorted(axes):
+            return untracked(base)
         view = super().permute(base, axes)
-        setattr(view, _ORDER, inverse(axes))
+        remember(view, _LAID_OUT, (untracked(base), inverse(axes)))
         return view
 
     def synchronize(self) -> None:

@@ -17,7 +17,7 @@ WIDE_DTYPES = (torch.float64, torch.complex128)
 # The device moves integers through float32, which holds them exactly only this far.
 _MAX_INTEGER = 2**24
 
-_HOST_COPY = "_trntensor_host_copy"
+HOST_COPY = "_trntensor_host_copy"
 _MAX_HOST_COPY_BYTES = 2**16
 
 
@@ -58,9 +58,8 @@ class Device(ABC):
             return tensor
         check_fits(tensor)
         copy = _Upload.apply(tensor, self)
-        is_small = tensor.ndim == 1 and size_bytes(tensor) <= _MAX_HOST_COPY_BYTES
-        if is_small and not isinstance(tensor, OnDevice) and not copy.is_inference():
-            setattr(copy, _HOST_COPY, (copy._version, tensor.detach().clone()))
+        if tensor.is_cpu and tensor.ndim == 1 and size_bytes(tensor) <= _MAX_HOST_COPY_BYTES:
+            remember(copy, HOST_COPY, tensor.detach().clone())
         return copy
 
     def download(self, tensor: Tensor) -> Tensor:
@@ -112,13 +111,24 @@ class Device(ABC):
 
     def _plain(self, tensor: Tensor) -> Tensor:
         # A kernel reads memory, and knows nothing of torch's lazy conjugate and negative flags.
-        return self.upload(tensor.detach()).resolve_conj().resolve_neg().contiguous()
+        return self.upload(untracked(tensor)).resolve_conj().resolve_neg().contiguous()
 
 
-def remembered_values(tensor: Tensor) -> Tensor | None:
-    """What a short vector held when it was uploaded, if torch has seen no write to it since."""
-    version, values = getattr(tensor, _HOST_COPY, (None, None))
-    return values if values is not None and version == tensor._version else None
+def remember(tensor: Tensor, key: str, fact: Any) -> None:
+    """Note a fact about a tensor's values, unless it is an inference tensor, whose writes go unseen."""
+    if not tensor.is_inference():
+        setattr(tensor, key, (tensor._version, fact))
+
+
+def recall(tensor: Tensor, key: str) -> Any:
+    """The fact noted under `key`, or None if there is none or the tensor has been written since."""
+    version, fact = getattr(tensor, key, (None, None))
+    return fact if fact is not None and version == tensor._version else None
+
+
+def untracked(tensor: Tensor) -> Tensor:
+    """A tensor outside autograd: if it can be, the same object, with the facts noted about it."""
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def size_bytes(tensor: Tensor) -> int:

@@ -171,8 +171,8 @@ def _refuse_wide(func: Any, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         if tensor.dtype in WIDE_DTYPES:
             raise BackendError(
-                f"{func.overloadpacket} on a resident tensor needs {tensor.dtype}, which Trainium would compute "
-                'in float32. Bring the tensor to the host with from_xla first, or use precision="dd".'
+                f"{func.overloadpacket} on a resident tensor needs {tensor.dtype}, which Trainium would "
+                'compute in float32. Bring it to the host with from_xla first, or use precision="dd".'
             )
 
 

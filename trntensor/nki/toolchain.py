@@ -6,18 +6,34 @@ import os
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from trntensor.errors import BackendError
 from trntensor.nki import sdk
-from trntensor.nki.launch import Kernel
+from trntensor.nki.launch import Kernel, LaunchError
 from trntensor.nki.targets import Target
 
 _lock = threading.RLock()
+
+
+@contextmanager
+def blaming(kernel: Kernel, where: str) -> Iterator[None]:
+    """Turn whatever AWS's tools raise inside the block into a LaunchError that names the kernel."""
+    try:
+        yield
+    except torch.OutOfMemoryError:  # no fault of the kernel's, and torch would do no better
+        raise
+    except Exception as error:  # the compiler, simulator and runtime share no class of error
+        raise LaunchError(
+            f"kernel {kernel.name} failed on {where}: {type(error).__name__}: {error}"
+        ) from error
 
 
 @lru_cache(maxsize=256)
@@ -33,16 +49,14 @@ def load(kernel: Kernel) -> Any:
 
 def simulate(kernel: Kernel, args: Sequence[Any], target: Target, lnc: int) -> Any:
     """Run a kernel on CPU tensors under `nki.simulate`, which needs the SDK but no chip."""
-    function = load(kernel)
-    import nki
-
     # The simulator takes its chip from the environment alone, and would otherwise assume trn3.
     settings = {sdk.TARGET_VARIABLE: target.name, sdk.LNC_VARIABLE: str(lnc)}
-    with _lock:
+    with _lock, blaming(kernel, "AWS's simulator"):
+        function = load(kernel)
         before = {name: os.environ[name] for name in settings if name in os.environ}
         os.environ.update(settings)
         try:
-            return nki.simulate(function[lnc])(*args)
+            return importlib.import_module("nki").simulate(function[lnc])(*args)
         finally:
             for name in settings:
                 del os.environ[name]

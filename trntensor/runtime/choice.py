@@ -67,7 +67,7 @@ def choose(
 def choose_program(
     program: Program, dtype: torch.dtype, resident: Sequence[bool] | None = None
 ) -> tuple[Choice, ...]:
-    """Place each step of an einsum's program in turn: a result made on the device is resident for the next."""
+    """Place each step of an einsum in turn: a result made on the device is resident for the next."""
     on_device = list(resident or [False] * len(program.input_shapes))
     choices = []
     for step in program.steps:
@@ -113,7 +113,7 @@ def choose_fused(
     device: Device | None = None,
     name: str | None = None,
 ) -> Choice:
-    """Place a call whose kernel, if it has one, takes `kernel_seconds(target, lnc)` and has this probe `name`.
+    """Place a call whose kernel, if any, takes `kernel_seconds(target, lnc)` and has this probe `name`.
 
     Without a `device` it is placed for this machine's chip, whose runtime is not started. Under "nki" and
     "emulator" float64 with a kernel is placed there, and it is for the caller to refuse it or to split it.

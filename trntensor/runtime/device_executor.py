@@ -8,7 +8,15 @@ from torch import Tensor
 
 from trntensor.nki import gemm, transform
 from trntensor.nki.device import Device, home_of, is_resident
-from trntensor.nki.launch import KERNEL_DTYPES, WIDE_DTYPES, inverse, memory_order, size_bytes, wide_error
+from trntensor.nki.launch import (
+    KERNEL_DTYPES,
+    WIDE_DTYPES,
+    inverse,
+    memory_order,
+    size_bytes,
+    untracked,
+    wide_error,
+)
 from trntensor.nki.targets import MAX_TENSOR_BYTES
 from trntensor.plan.records import Step
 from trntensor.runtime import probes
@@ -53,7 +61,7 @@ class DeviceExecutor:
         self._whole = {_memory(operand) for operand in on_host}
 
     def load(self, operand: Tensor) -> Value:
-        return operand.detach() if operand.requires_grad else operand
+        return untracked(operand)
 
     def run(
         self,
@@ -224,7 +232,9 @@ def _on_device(value: Value) -> bool:
 
 
 def _tensor(value: Value) -> Tensor:
-    return torch.complex(value.real, value.imag) if isinstance(value, Planes) else value
+    if isinstance(value, Planes):  # XLA would run torch.complex on the host
+        return torch.view_as_complex(torch.stack((value.real, value.imag), -1))
+    return value
 
 
 def _memory(tensor: Tensor) -> Hashable:
