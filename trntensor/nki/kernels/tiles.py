@@ -19,11 +19,14 @@ def core_share(count: int) -> tuple[int, int]:
 
 
 def copy_tile(dst: nl.NkiTensor, src: nl.NkiTensor, turn: int) -> None:
-    """Copy and cast on chip: on the Vector engine when `turn` is even, and on the Scalar engine when odd."""
-    if turn % 2 == 0:
+    """Copy and cast on chip: on the Vector engine when `turn` is even, and on the Scalar engine when odd.
+
+    trn1's Scalar engine has no exact copy, so there the Vector engine takes every turn.
+    """
+    if turn % 2 == 0 or nisa.get_nc_version() == nisa.nc_version.gen2:
         nisa.tensor_copy(dst=dst, src=src, engine=nisa.engine.vector)
     else:
-        nisa.activation(dst=dst, op=nl.copy, data=src)
+        nisa.tensor_copy(dst=dst, src=src, engine=nisa.engine.scalar)
 
 
 def transpose_psum(rows: int, columns: int, like: nl.NkiTensor) -> nl.NkiTensor:

@@ -1,0 +1,198 @@
+"""Run any pairwise contraction on the device's NKI kernels."""
+
+from dataclasses import replace
+from itertools import product
+from math import prod
+
+import torch
+from torch import Tensor
+
+from trntensor.errors import BackendError, EinsumError, MemoryLimitError
+from trntensor.nki import tiling
+from trntensor.nki.gemm_job import Job, Tiling
+from trntensor.nki.gemm_layout import Repack
+from trntensor.nki.gemm_plan import Plan, plan
+from trntensor.nki.launch import KERNEL_DTYPES, Device, Kernel, dtype_name, memory_order, size_bytes
+from trntensor.nki.targets import Target
+from trntensor.plan.records import Equation, Indices, Shape, Step
+
+_KERNELS = {
+    "matmul": Kernel("trntensor.nki.kernels.matmul", "matmul"),
+    "multiply": Kernel("trntensor.nki.kernels.lanes", "multiply"),
+    "permute": Kernel("trntensor.nki.kernels.lanes", "permute"),
+}
+_MAX_AXES = 5  # of a tensor in a kernel
+
+
+def contract(
+    device: Device,
+    step: Step,
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    into: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return `alpha * step(a, b) + beta * into` as a new resident tensor, in whichever memory order suits.
+
+    The tensors are fp32, bf16 or fp16, resident or on the host. Sums are kept in fp32 and rounded once, to
+    `dtype` or else the operands' common dtype. `into` is never written, nor read when `beta` is 0.
+    """
+    dtype = dtype or torch.promote_types(a.dtype, b.dtype)
+    if beta != 0 and into is None:
+        raise EinsumError(f"{step.equation.spell()}: beta={beta} needs a tensor `into` to scale")
+    tensors = (a, b) if into is None or beta == 0 else (a, b, into)
+    _check(step, tensors, dtype)
+
+    equation = step.equation
+    sources = [
+        _Source(device, *pair) for pair in zip(tensors, (*equation.inputs, equation.output), strict=False)
+    ]
+    addend = sources[2] if len(sources) == 3 else None
+    equation = replace(
+        equation,
+        inputs=(sources[0].term, sources[1].term),
+        output=equation.output if addend is None else addend.term,
+    )
+    chosen = plan(_job(device.target, device.lnc, a.dtype, b.dtype, dtype), equation, addend is not None)
+    order = (*(i for i in equation.output if i not in chosen.lowering.order), *chosen.lowering.order)
+    result = _run(device, equation, chosen, order, sources, float(alpha), float(beta), dtype)
+    return device.permute(result, [order.index(index) for index in step.equation.output])
+
+
+def estimate_seconds(target: Target, lnc: int, step: Step, dtype: torch.dtype) -> float:
+    """The modelled time of `contract` on contiguous resident operands, from the tilers' formulas."""
+    return plan(_job(target, lnc, dtype, dtype, dtype), step.equation, False).seconds
+
+
+def _job(target: Target, lnc: int, a: torch.dtype, b: torch.dtype, c: torch.dtype) -> Job:
+    return Job(target, lnc, (a.itemsize, b.itemsize, c.itemsize), a != b or a == torch.float32)
+
+
+def _check(step: Step, tensors: tuple[Tensor, ...], dtype: torch.dtype) -> None:
+    equation = step.equation
+    for given in (dtype, *(tensor.dtype for tensor in tensors)):
+        if given not in KERNEL_DTYPES:
+            raise BackendError(
+                f"{equation.spell()}: the NKI kernels take float32, bfloat16 and float16, "
+                f"not {dtype_name(given)}"
+            )
+    for name, tensor, term in zip(
+        ("a", "b", "into"), tensors, (*equation.inputs, equation.output), strict=False
+    ):
+        if tensor.shape != equation.shape(term):
+            raise EinsumError(
+                f"{equation.spell()}: `{name}` has shape {tuple(tensor.shape)}, not {equation.shape(term)}"
+            )
+    if 0 in equation.extents:
+        raise EinsumError(f"{equation.spell()}: a kernel cannot run over an index of extent 0")
+    if (result_bytes := prod(step.shape) * dtype.itemsize) >= tiling.MAX_TENSOR_BYTES:
+        raise MemoryLimitError(
+            f"{equation.spell()}: the result takes {result_bytes / 2**30:.2f} GiB, and each tensor on the "
+            "device must stay under 2 GiB: pass a memory_limit, so that the work is sliced"
+        )
+
+
+class _Source:
+    """An input with its axes in memory order, which hands out pieces ready for the product kernel."""
+
+    def __init__(self, device: Device, tensor: Tensor, term: Indices) -> None:
+        tensor = tensor.detach()
+        if device.holds(tensor) or size_bytes(tensor) < tiling.MAX_TENSOR_BYTES:
+            self.base, axes = device.dense(device.upload(tensor))
+        else:
+            axes = memory_order(tensor)
+            self.base = tensor.permute(axes)
+        self.device = device
+        self.term = tuple(term[axis] for axis in axes)
+        self._latest: tuple[list[int], Tensor] | None = None
+
+    def piece(self, piece: Equation, starts: dict[int, int], repack: Repack | None) -> Tensor:
+        corner, shape = [starts[index] for index in self.term], piece.shape(self.term)
+        if self._latest is not None and self._latest[0] == corner:
+            return self._latest[1]
+        self._latest = None  # frees its memory
+        part = self.base if self.base.shape == shape else self.base[_slices(corner, shape)]
+        part = self.device.upload(part)
+        if part.shape != shape:  # zeros fill the last piece of a sum, which then needs no kernel of its own
+            padded = part.new_zeros(shape)
+            padded[_slices([0] * len(shape), part.shape)] = part
+            part = padded
+        if repack is not None:
+            part = _repacked(self.device, part, piece, repack)
+        self._latest = corner, _shaped(part, _kernel_shape(tuple(part.shape)))
+        return self._latest[1]
+
+
+def _run(
+    device: Device,
+    equation: Equation,
+    chosen: Plan,
+    order: Indices,
+    sources: list[_Source],
+    alpha: float,
+    beta: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Launch every piece, and return the result with its axes in `order`."""
+    piece, lowering = chosen.piece, chosen.lowering
+    summed = tuple(index for index in sources[0].term if index not in order)
+    shape = piece.shape(order)
+    # The last piece of an output index steps back to be as long as the others.
+    corners = [
+        [min(start, whole - part) for start in range(0, whole, part)]
+        for whole, part in zip(equation.shape(order), shape, strict=True)
+    ]
+    terms = list(product(*(range(0, equation.extents[index], piece.extents[index]) for index in summed)))
+    result = None
+    for corner in product(*corners):
+        starts = dict(zip(order, corner, strict=True))
+        total = sources[2].piece(piece, starts, lowering.repacks[2]) if len(sources) == 3 else None
+        for term in terms:
+            starts.update(zip(summed, term, strict=True))
+            a, b = (sources[side].piece(piece, starts, lowering.repacks[side]) for side in (0, 1))
+            weight = beta if term is terms[0] else 1.0
+            name = dtype_name(dtype if term is terms[-1] else torch.float32)
+            operands = (b, a) if lowering.tiling.swaps else (a, b)
+            leading = (*operands, total, alpha, weight, _kernel_shape(shape), name)
+            total = _launch(device, lowering.tiling, leading, (0, 1, 2))
+        assert total is not None
+        if shape == equation.shape(order):
+            return _shaped(total, shape)
+        if result is None:
+            result = total.new_empty(equation.shape(order))
+        result[_slices(list(corner), shape)] = _shaped(total, shape)
+    assert result is not None
+    return result
+
+
+def _repacked(device: Device, tensor: Tensor, piece: Equation, repack: Repack) -> Tensor:
+    if repack.tiling is None:
+        axes = [repack.source.index(index) for index in repack.order]
+        return tensor.reshape(piece.shape(repack.source)).permute(axes).contiguous()
+    leading = (_shaped(tensor, _kernel_shape(tuple(tensor.shape))), _kernel_shape(piece.shape(repack.order)))
+    return _launch(device, repack.tiling, leading, (0, 2))
+
+
+def _launch(device: Device, chosen: Tiling, leading: tuple[object, ...], tensors: tuple[int, ...]) -> Tensor:
+    extents = tuple(loop.extent for loop in chosen.loops)
+    strides = (tuple(loop.strides[tensor] for loop in chosen.loops) for tensor in tensors)
+    return device.launch(_KERNELS[chosen.kernel], *leading, extents, chosen.sizes, *strides, *chosen.options)
+
+
+def _kernel_shape(shape: Shape) -> Shape:
+    """Kernels address elements by offset, but their tensors must have from two to five axes."""
+    if len(shape) < 2:
+        return (prod(shape), 1)
+    return shape if len(shape) <= _MAX_AXES else (prod(shape[:-2]), *shape[-2:])
+
+
+def _shaped(tensor: Tensor, shape: Shape) -> Tensor:
+    # On XLA even a reshape that changes nothing is an operation to run.
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
+
+
+def _slices(corner: list[int], shape: Shape | torch.Size) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))

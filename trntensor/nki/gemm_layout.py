@@ -1,0 +1,147 @@
+"""Lower a pairwise contraction to one product launch, and whichever layout passes pay for themselves.
+
+Equations here list each operand's indices in memory order, outermost first, and have no index of extent 1.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from math import prod
+
+from trntensor.nki import gemm_lanes, gemm_matmul
+from trntensor.nki.gemm_job import Job, Tiling
+from trntensor.nki.targets import gemm_seconds, torch_op_seconds
+from trntensor.nki.tiling import MAX_INSTRUCTIONS
+from trntensor.plan.nest import Loop, contiguous_strides, fold, nest
+from trntensor.plan.records import Equation, Indices, Step
+
+_NESTS_TUNED = 3
+# `permute` needs one long index to spread over the partitions. With many short ones, as in a network of
+# qubits, it falls this far behind a plain copy, and the pass is left to torch's own permute on the device.
+_SLOWEST_PERMUTE = 16
+
+
+@dataclass(frozen=True)
+class Repack:
+    """A layout pass: by the `permute` kernel, or by torch on the device if there is no tiling."""
+
+    source: Indices
+    order: Indices
+    tiling: Tiling | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Lowering:
+    repacks: tuple[Repack | None, Repack | None, Repack | None]  # of A, B and the addend
+    order: Indices  # of the result in memory
+    tiling: Tiling
+    seconds: float  # launches and layout passes included
+
+
+@lru_cache(maxsize=1024)
+def lower(job: Job, equation: Equation, has_addend: bool) -> Lowering:
+    """The cheapest way found. The equation's output is the addend's order, or else the one preferred."""
+    search = _Search(job, equation, has_addend)
+    a, b = equation.inputs
+    best = search.best([(a, b)], None)
+    if best.seconds > search.floor_seconds + search.pass_seconds(min(map(equation.size, (a, b)))):
+        best = search.best(list(dict.fromkeys(search.operand_orders())), best)
+    return best
+
+
+class _Search:
+    def __init__(self, job: Job, equation: Equation, has_addend: bool) -> None:
+        self.job, self.equation, self.has_addend = job, equation, has_addend
+        self.roles = Step(equation, (0, 1)).roles
+        self.multiply_adds = prod(equation.extents)
+        target = job.target
+        terms = (*equation.inputs, equation.output)
+        moved = sum(equation.size(term) * size for term, size in zip(terms, job.item_bytes, strict=True))
+        self.floor_seconds = target.launch_seconds + max(
+            moved / (target.dma_bytes_per_second * job.lnc),
+            gemm_seconds(target, self.multiply_adds, job.fp32, job.lnc),
+        )
+
+    def pass_seconds(self, elements: int) -> float:
+        """The least that a layout pass can cost."""
+        target = self.job.target
+        return target.launch_seconds + 8 * elements / (target.dma_bytes_per_second * self.job.lnc)
+
+    def operand_orders(self) -> Iterator[tuple[Indices, Indices]]:
+        """Each operand as it lies or grouped by role, the shared indices in the order of either."""
+        for leader in self.equation.inputs:
+            batch, k = self.among(leader, "batch"), self.among(leader, "k")
+            choices = []
+            for term in self.equation.inputs:
+                own = self.among(term, "m") + self.among(term, "n")
+                choices.append((term, batch + k + own, batch + own + k))
+            yield from product(choices[0], choices[1])
+
+    def result_orders(self, a: Indices, b: Indices) -> Iterator[Indices]:
+        batch, m, n = self.among(a, "batch"), self.among(a, "m"), self.among(b, "n")
+        yield from dict.fromkeys((self.equation.output, batch + m + n, batch + n + m))
+
+    def among(self, term: Indices, role: str) -> Indices:
+        return tuple(i for i in term for name, indices in self.roles.items() if name == role and i in indices)
+
+    def best(self, pairs: list[tuple[Indices, Indices]], best: Lowering | None) -> Lowering:
+        """Rank the matmul nests roughly and tune the first few; try the Vector engine if it might win."""
+        layouts = [(a, b, c) for a, b in pairs for c in self.result_orders(a, b)]
+        ranked = [
+            (self.lowering(layout, gemm_matmul.rough_tiling(self.job, loops)), layout, loops)
+            for layout in layouts
+            for loops in gemm_matmul.nests(self.loops(layout))
+        ]
+        ranked.sort(key=lambda entry: self.score(entry[0]))
+        found = [] if best is None else [best]
+        for _, layout, loops in ranked[:_NESTS_TUNED]:
+            found.append(self.lowering(layout, gemm_matmul.best_tiling(self.job, loops)))
+        best = min(found, key=self.score)
+
+        floor = max(self.floor_seconds, gemm_lanes.product_floor_seconds(self.job, self.multiply_adds))
+        for layout in layouts:
+            if floor + sum(repack.seconds for repack in self.repacks(layout) if repack) < best.seconds:
+                tiling = gemm_lanes.lane_tiling(self.job, "multiply", self.loops(layout))
+                best = min(best, self.lowering(layout, tiling), key=self.score)
+        return best
+
+    def score(self, lowering: Lowering) -> float:
+        """A result in another order than the one preferred may cost its reader a pass."""
+        is_preferred = self.has_addend or lowering.order == self.equation.output
+        elements = 0 if is_preferred else self.equation.size(lowering.order)
+        later = (self.pass_seconds(elements) - self.job.target.launch_seconds) / 2
+        return lowering.seconds - lowering.tiling.seconds + lowering.tiling.score + later
+
+    def loops(self, layout: tuple[Indices, Indices, Indices]) -> tuple[Loop, ...]:
+        a, b, c = (contiguous_strides(self.equation.shape(term)) for term in layout)
+        return nest(Step(replace(self.equation, inputs=layout[:2], output=layout[2]), (0, 1)), a, b, c)
+
+    def repacks(
+        self, layout: tuple[Indices, Indices, Indices]
+    ) -> tuple[Repack | None, Repack | None, Repack | None]:
+        sources = (*self.equation.inputs, self.equation.output if self.has_addend else layout[2])
+        a, b, c = (
+            None if source == order else _repack(self.job, self.equation, source, order)
+            for source, order in zip(sources, layout, strict=True)
+        )
+        return a, b, c
+
+    def lowering(self, layout: tuple[Indices, Indices, Indices], tiling: Tiling) -> Lowering:
+        repacks = self.repacks(layout)
+        passes = sum(repack.seconds for repack in repacks if repack)
+        return Lowering(repacks, layout[2], tiling, passes + self.job.target.launch_seconds + tiling.seconds)
+
+
+@lru_cache(maxsize=1024)
+def _repack(job: Job, equation: Equation, source: Indices, order: Indices) -> Repack:
+    before, after = (
+        dict(zip(term, contiguous_strides(equation.shape(term)), strict=True)) for term in (source, order)
+    )
+    loops = fold(Loop("batch", equation.extents[index], (before[index], 0, after[index])) for index in source)
+    tiling = gemm_lanes.lane_tiling(job, "permute", loops)
+    limit = _SLOWEST_PERMUTE * torch_op_seconds(job.target, job.lnc, 8 * equation.size(source))
+    if tiling.instructions >= MAX_INSTRUCTIONS or tiling.seconds > limit:
+        return Repack(source, order, None, limit)
+    return Repack(source, order, tiling, job.target.launch_seconds + tiling.seconds)
