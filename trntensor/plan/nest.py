@@ -22,6 +22,12 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
+def strides_in_order(indices: Sequence[int], order: Sequence[int], extents: Sequence[int]) -> Shape:
+    """The strides, along `indices`, of a dense tensor that has them in memory in `order`."""
+    stride = dict(zip(order, contiguous_strides([extents[index] for index in order]), strict=True))
+    return tuple(stride[index] for index in indices)
+
+
 def nest(step: Step, a_strides: Shape, b_strides: Shape, c_strides: Shape) -> tuple[Loop, ...]:
     """Return the loops of a pairwise step, folded as far as the strides of all three tensors allow."""
     equation = step.equation

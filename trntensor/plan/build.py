@@ -1,0 +1,136 @@
+"""From a path to steps: one-operand sums first, and an index order for each intermediate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from trntensor.plan.lowering import natural_orders, result_order, time_with
+from trntensor.plan.nest import contiguous_strides
+from trntensor.plan.network import Legs, Network, Path
+from trntensor.plan.paths import find_path, read_optimize
+from trntensor.plan.records import Equation, Indices, Program, Step
+
+# The orders of only the largest intermediates are weighed by the host's cost model, which takes time.
+_MAX_WEIGHED = 12
+_WEIGHED_ELEMENTS = range(2**15, 2**40)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A program whose values keep the equation's own indices, so that it can be given other extents."""
+
+    terms: tuple[Indices, ...]  # of every value: the inputs, then one for each step
+    operands: tuple[tuple[int, ...], ...]  # of every step
+
+    @property
+    def inputs(self) -> int:
+        return len(self.terms) - len(self.operands)
+
+    def step(self, value: int, extents: Sequence[int], labels: Sequence[Any] | None = None) -> Step:
+        operands = self.operands[value - self.inputs]
+        inputs = [self.terms[operand] for operand in operands]
+        return Step(Equation.numbered(inputs, self.terms[value], extents, labels), operands)
+
+    def program(self, extents: Sequence[int], labels: Sequence[Any] | None = None) -> Program:
+        return Program(
+            tuple(tuple(extents[index] for index in term) for term in self.terms[: self.inputs]),
+            tuple(self.step(value, extents, labels) for value in range(self.inputs, len(self.terms))),
+            (len(self.terms) - 1,),
+        )
+
+
+def build_program(equation: Equation, optimize: Any = "auto") -> Program:
+    tree = build_tree(equation, find_path(equation, read_optimize(optimize)), equation.extents)
+    return tree.program(equation.extents, equation.labels)
+
+
+def build_tree(equation: Equation, path: Path, extents: Sequence[int] | None = None) -> Tree:
+    """Lay out a path's steps. Given `extents`, order each intermediate to suit the step that reads it."""
+    if not path:
+        return Tree((*equation.inputs, equation.output), ((0,),))
+    network = Network.of(equation, extents)
+    legs = network.legs(path)
+    count = len(equation.inputs)
+    terms, operands = list(equation.inputs), list[tuple[int, ...]]()
+    value = {node: node for node in range(count)}
+    reader = {node: step for step, pair in enumerate(path, count) for node in pair}
+    inner = sorted(range(count, len(legs) - 1), key=lambda node: -network.size(legs[node]))
+    weighed = {node for node in inner[:_MAX_WEIGHED] if network.size(legs[node]) in _WEIGHED_ELEMENTS}
+
+    def term(node: int) -> Indices:
+        return tuple(index for index in dict.fromkeys(terms[value[node]]) if index in legs[node])
+
+    for node, pair in enumerate(path, count):
+        for leaf in pair:
+            if term(leaf) != terms[value[leaf]]:
+                terms.append(term(leaf))
+                operands.append((leaf,))
+                value[leaf] = len(terms) - 1
+        order = equation.output
+        if node in reader:
+            partner = sum(path[reader[node] - count]) - node
+            other = term(partner) if partner in value else None
+            use = _Use(other, legs[partner], legs[reader[node]])
+            left, right = map(term, pair)
+            order = min(_gemm_orders(left, right, legs[node]), key=use.breaks)
+            if extents is not None and node in weighed:
+                order = _weighed_order(left, right, order, use, network.extents)
+        value[node] = len(terms)
+        terms.append(order)
+        operands.append((value[pair[0]], value[pair[1]]))
+    return Tree(tuple(terms), tuple(operands))
+
+
+@dataclass(frozen=True)
+class _Use:
+    """The step that reads an intermediate."""
+
+    other: Indices | None  # its other operand, if that has an order yet
+    shared: Legs  # that operand's indices
+    kept: Legs
+
+    def role(self, index: int) -> int:
+        """0 for batch, 1 for free and 2 for summed."""
+        return 2 if index not in self.kept else 0 if index in self.shared else 1
+
+    def breaks(self, order: Indices) -> int:
+        """How far an order is from being a batch of matrices to this step: 0 if it needs no copy."""
+        runs = [role for role, _ in groupby(order, self.role)]
+        return len(runs) - len(set(runs)) + (0 in runs[1:])
+
+    def ideal(self, order: Indices) -> Indices:
+        rank = {index: at for at, index in enumerate(self.other or ())}
+        return tuple(sorted(order, key=lambda index: (self.role(index), rank.get(index, 0))))
+
+
+def _gemm_orders(left: Indices, right: Indices, kept: Legs) -> tuple[Indices, Indices]:
+    batch = tuple(index for index in left if index in kept and index in right)
+    m = tuple(index for index in left if index not in right)
+    n = tuple(index for index in right if index not in left)
+    return batch + m + n, batch + n + m
+
+
+def _weighed_order(
+    left: Indices, right: Indices, first: Indices, use: _Use, extents: Sequence[int]
+) -> Indices:
+    """The order that makes the writing and the reading of an intermediate cheapest together."""
+
+    def dense(*inputs: Indices, output: Indices) -> tuple[Step, Indices, Indices]:
+        step = Step(Equation.numbered(inputs, output, extents), (0, 1))
+        a, b = (contiguous_strides([extents[index] for index in term]) for term in inputs)
+        return step, a, b
+
+    def time(order: Indices) -> float:
+        step, a, b = dense(left, right, output=order)
+        common = tuple(index for index in order if index in use.shared)
+        other = use.other or (*common, *sorted(use.shared - set(order)))
+        kept = _gemm_orders(order, other, use.kept)[0]
+        return (
+            time_with(step, a, b, step.equation.output) + result_order(*dense(order, other, output=kept))[1]
+        )
+
+    step, a, b = dense(left, right, output=first)
+    names: Any = step.equation.labels  # the whole equation's indices
+    natural = [tuple(names[index] for index in order) for order in natural_orders(step, a, b)]
+    return min(dict.fromkeys((first, *natural, use.ideal(first))), key=time)
