@@ -1,0 +1,318 @@
+"""The fused MP2 energy kernel: contraction, denominators and reduction, with T only in PSUM and SBUF.
+
+For a pair (i, j), T[a, b] = sum_P B[i, P, a] B[j, P, b]. The exchange sum needs T[b, a] beside T[a, b], so
+the kernel walks the upper triangle of (a, b) in strips of 128 rows. It forms T[a, b] and, by swapping the
+operands, T[b, a] in the same orientation. Each element of T is still formed once, the two share a
+denominator, only the tiles on the diagonal are transposed, and a ragged edge never idles the array's columns.
+
+    for each group of `resident` orbitals i, kept in SBUF:
+        for each group of `together` orbitals j, streamed:
+            for each i, and each strip:
+                U, V = T[a, b] / sqrt(-D), T[b, a] / sqrt(-D)
+                direct -= sum(U U + V V);  exchange -= sum(2 U V)
+
+If an orbital's `naux` rows do not fit SBUF, both orbitals stream through it `depth` rows at a time, and the
+pair's T gathers in SBUF.
+"""
+
+from dataclasses import dataclass
+
+import nki
+import nki.isa as nisa
+import nki.language as nl
+
+from trntensor.nki.kernels.folded import load_folded, multiply_tiles
+from trntensor.nki.kernels.mp2_energy_gaps import (
+    floats,
+    gap_columns,
+    gap_rows,
+    inverse_roots,
+    load_levels,
+    one_or_nan,
+)
+from trntensor.nki.kernels.tiles import BANK, PARTITIONS, ceil_div
+
+
+@dataclass(frozen=True)
+class Strip(nl.NKIObject):
+    """A rectangle of (a, b) that fits a PSUM bank."""
+
+    row: int
+    rows: int
+    column: int
+    columns: int
+    diagonal: int  # its leading columns that lie on the diagonal, where V is the transpose of U
+    mirrored: int  # the other columns, where V is a product of its own; none without exchange
+
+
+@dataclass(frozen=True)
+class Scaled(nl.NKIObject):
+    """A strip of some pairs (i, j), divided by the roots of its denominators and waiting to be summed."""
+
+    strip: Strip
+    u_sbuf: nl.NkiTensor  # (rows, j, columns)
+    v_sbuf: nl.NkiTensor  # (rows, j, mirrored), or None
+    parts_sbuf: nl.NkiTensor  # (rows, direct | exchange, j, slots), for its sums
+
+
+def cut_strips(rows: int, columns: int, triangle: bool, exchange: bool) -> list[Strip]:
+    strips = []
+    for row in range(0, rows, PARTITIONS):
+        height = min(PARTITIONS, rows - row)
+        first = row if triangle else 0
+        width = ceil_div(columns - first, ceil_div(columns - first, BANK))
+        for column in range(first, columns, width):
+            count = min(width, columns - column)
+            diagonal = height if triangle and column == row else 0
+            strips.append(Strip(row, height, column, count, diagonal, count - diagonal if exchange else 0))
+    return strips
+
+
+def is_own(turn: int) -> bool:
+    """Deal turns to the cores as 0 1 1 0 0 1 1 0, which shares a triangle evenly."""
+    return (turn + 1) // 2 % nl.num_programs() == nl.program_id(0)
+
+
+def multiply_strip(
+    strip: Strip, i_sbuf: list[nl.NkiTensor], j_sbuf: list[nl.NkiTensor], skip: int, depth: int
+) -> list[nl.NkiTensor]:
+    """Return T[a, b] and, if it has mirrored columns, T[b, a], for all loaded orbitals j but `skip`.
+
+    Each list holds a panel of its own virtual orbitals (a for i, b for j) first, and of the others last.
+    """
+    count = j_sbuf[0].shape[1] - skip
+    rows = nl.ds(strip.row, strip.rows)
+    u_psum = nl.ndarray((strip.rows, count, strip.columns), dtype=nl.float32, buffer=nl.psum)
+    moving_sbuf = j_sbuf[0][:, nl.ds(skip, count), :, nl.ds(strip.column, strip.columns)]
+    multiply_tiles(u_psum, i_sbuf[0][:, 0, :, rows], moving_sbuf, depth)
+    if strip.mirrored == 0:
+        return [u_psum]
+    v_psum = nl.ndarray((strip.rows, 1, strip.mirrored), dtype=nl.float32, buffer=nl.psum)
+    moving_sbuf = i_sbuf[len(i_sbuf) - 1][:, :, :, nl.ds(strip.column + strip.diagonal, strip.mirrored)]
+    multiply_tiles(v_psum, j_sbuf[len(j_sbuf) - 1][:, 0, :, rows], moving_sbuf, depth)
+    return [u_psum, v_psum]
+
+
+def gather(sums_sbuf: list[nl.NkiTensor], products_psum: list[nl.NkiTensor]) -> None:
+    """Add a strip's products to its sums over the earlier rows of P, or start the sums."""
+    for index in range(len(products_psum)):
+        product_psum = products_psum[index]
+        if index == len(sums_sbuf):
+            sums_sbuf.append(floats(product_psum.shape))
+            nisa.activation(dst=sums_sbuf[index], op=nl.copy, data=product_psum)
+        else:
+            nisa.tensor_tensor(dst=sums_sbuf[index], data1=sums_sbuf[index], data2=product_psum, op=nl.add)
+
+
+def scale(
+    strip: Strip, products: list[nl.NkiTensor], roots_sbuf: nl.NkiTensor, parts_sbuf: nl.NkiTensor
+) -> Scaled:
+    u_sbuf = floats(products[0].shape)
+    nisa.tensor_tensor(dst=u_sbuf, data1=products[0], data2=roots_sbuf, op=nl.multiply)
+    v_sbuf = None
+    if strip.mirrored > 0:
+        v_sbuf = floats(products[1].shape)
+        mirrored_sbuf = roots_sbuf[:, :, nl.ds(strip.diagonal, strip.mirrored)]
+        nisa.tensor_tensor(dst=v_sbuf, data1=products[1], data2=mirrored_sbuf, op=nl.multiply)
+    return Scaled(strip, u_sbuf, v_sbuf, parts_sbuf)
+
+
+def sum_rows(dst_sbuf: nl.NkiTensor, data_sbuf: nl.NkiTensor, square: bool, factor: float) -> None:
+    """Set `dst[a, j]` to the sum over b of `factor * data[a, j, b]`, or of its square."""
+    op = nl.square if square else nl.copy
+    if data_sbuf.shape[1] == 1:
+        nisa.activation_reduce(
+            dst=floats(data_sbuf.shape),
+            op=op,
+            data=data_sbuf,
+            reduce_op=nl.add,
+            reduce_res=dst_sbuf,
+            scale=factor,
+        )
+        return
+    terms_sbuf = data_sbuf
+    if square or factor != 1.0:
+        terms_sbuf = floats(data_sbuf.shape)
+        nisa.activation(dst=terms_sbuf, op=op, data=data_sbuf, scale=factor)
+    nisa.tensor_reduce(dst=dst_sbuf, op=nl.add, data=terms_sbuf, axis=2)
+
+
+def sum_strip(scaled: Scaled) -> None:
+    strip = scaled.strip
+    u_sbuf = scaled.u_sbuf
+    parts_sbuf = scaled.parts_sbuf
+    sum_rows(parts_sbuf[:, 0, :, 0], u_sbuf, True, 1.0)
+    if strip.mirrored > 0:
+        sum_rows(parts_sbuf[:, 0, :, 1], scaled.v_sbuf, True, 1.0)
+        cross_sbuf = floats(scaled.v_sbuf.shape)
+        mirrored_sbuf = u_sbuf[:, :, nl.ds(strip.diagonal, strip.mirrored)]
+        nisa.tensor_tensor(dst=cross_sbuf, data1=mirrored_sbuf, data2=scaled.v_sbuf, op=nl.multiply)
+        sum_rows(parts_sbuf[:, 1, :, 1], cross_sbuf, False, 2.0)
+    if strip.diagonal > 0:
+        square_sbuf = u_sbuf[:, :, 0 : strip.diagonal]
+        turned_psum = nl.ndarray(square_sbuf.shape, dtype=nl.float32, buffer=nl.psum)
+        for j in range(u_sbuf.shape[1]):
+            nisa.nc_transpose(dst=turned_psum[:, j, :], data=square_sbuf[:, j, :], engine=nisa.engine.tensor)
+        cross_sbuf = floats(square_sbuf.shape)
+        nisa.tensor_tensor(dst=cross_sbuf, data1=square_sbuf, data2=turned_psum, op=nl.multiply)
+        sum_rows(parts_sbuf[:, 1, :, 0], cross_sbuf, False, 1.0)
+
+
+def load_panels(panels: list[nl.NkiTensor], orbitals: slice, rows: slice) -> list[nl.NkiTensor]:
+    loaded = []
+    for panel in panels:
+        loaded.append(load_folded(panel[orbitals, rows, :]))
+    return loaded
+
+
+def sum_partitions(parts_sbuf: nl.NkiTensor, ones_sbuf: nl.NkiTensor, factor: float) -> nl.NkiTensor:
+    """Return (1, i, 2, j): `factor` times the sum of (128, i, 2, j, slots) over partitions and slots."""
+    partitions, ni, kinds, nj, slots = parts_sbuf.shape
+    count = ni * kinds * nj
+    flat_sbuf = parts_sbuf.reshape((partitions, count, slots))
+    sums_sbuf = floats((1, count))
+    for first in range(0, count, BANK):
+        part = nl.ds(first, min(BANK, count - first))
+        slots_sbuf = flat_sbuf[:, part, :]
+        columns_sbuf = floats((partitions, slots_sbuf.shape[1]))
+        nisa.tensor_reduce(dst=columns_sbuf, op=nl.add, data=slots_sbuf, axis=2)
+        sums_psum = nl.ndarray((1, slots_sbuf.shape[1]), dtype=nl.float32, buffer=nl.psum)
+        nisa.nc_matmul(dst=sums_psum, stationary=ones_sbuf, moving=columns_sbuf, accumulate=False)
+        nisa.activation(dst=sums_sbuf[:, part], op=nl.copy, data=sums_psum, scale=factor)
+    return sums_sbuf.reshape((1, ni, kinds, nj))
+
+
+def total_energy(sums_sbuf: nl.NkiTensor, own: list[int], same_occupied: bool) -> nl.NkiTensor:
+    """Return the sum of 2 direct - exchange, in which a pair above the diagonal also stands for (j, i)."""
+    ni = sums_sbuf.shape[1]
+    pairs_sbuf = floats((1, ni, sums_sbuf.shape[3]))
+    nisa.scalar_tensor_tensor(
+        dst=pairs_sbuf,
+        data=sums_sbuf[:, :, 0, :],
+        op0=nl.multiply,
+        operand0=2.0,
+        op1=nl.subtract,
+        operand1=sums_sbuf[:, :, 1, :],
+    )
+    if same_occupied:
+        for index in range(ni):
+            pair_sbuf = pairs_sbuf[:, index, nl.ds(own[index], 1)]
+            nisa.tensor_scalar(dst=pair_sbuf, data=pair_sbuf, op0=nl.multiply, operand0=0.5)
+    # Two short sums round less than one long one.
+    rows_sbuf = floats((1, ni))
+    nisa.tensor_reduce(dst=rows_sbuf, op=nl.add, data=pairs_sbuf, axis=2)
+    total_sbuf = floats((1, 1))
+    sum_rows(total_sbuf, rows_sbuf.expand_dim(1), False, 2.0 if same_occupied else 1.0)
+    return total_sbuf
+
+
+@nki.jit
+def mp2_energy(
+    b_ia: nl.NkiTensor,
+    b_jb: nl.NkiTensor,
+    b_ib: nl.NkiTensor,
+    b_ja: nl.NkiTensor,
+    eps_i: nl.NkiTensor,
+    eps_a: nl.NkiTensor,
+    eps_j: nl.NkiTensor,
+    eps_b: nl.NkiTensor,
+    same_occupied: bool,
+    same_virtual: bool,
+    exchange: bool,
+    resident: int,
+    together: int,
+    depth: int,
+) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """Return the direct and exchange sums, and the energy, of blocks of i (128 at most), j, a and b.
+
+    Each `b_` is (occupied, naux, virtual) and each `eps_` (n, 1). With `exchange`, the blocks a and b are one
+    (`same_virtual`), or else `b_ib` and `b_ja` are read too, and the sums cover both (a, b) and (b, a).
+    With `same_occupied`, only pairs j >= i are formed. `together` is 1 if a strip has mirrored columns.
+
+    The sums are (shares, i, direct | exchange, j) and the energy (cores, 1); add each over its first axis.
+    Both are NaN if an orbital energy is not finite, or a gap is out of range.
+    """
+    ni, naux, na = b_ia.shape
+    nj = b_jb.shape[0]
+    i_panels = [b_ia]
+    j_panels = [b_jb]
+    if exchange and not same_virtual:
+        i_panels.append(b_ib)
+        j_panels.append(b_ja)
+    refine = b_ia.dtype == nl.float32
+
+    # The cores share the orbitals i or, if there is only one, its strips.
+    shares = nl.num_programs() if ni == 1 else 1
+    own = []
+    for i in range(ni):
+        if ni == 1 or is_own(i):
+            own.append(i)
+    every = cut_strips(na, b_jb.shape[2], exchange and same_virtual, exchange)
+    strips = []
+    for index in range(len(every)):
+        if ni > 1 or is_own(index):
+            strips.append(every[index])
+    sums = nl.ndarray((shares, ni, 2, nj), dtype=nl.float32, buffer=nl.shared_hbm)
+    energy = nl.ndarray((nl.num_programs(), 1), dtype=nl.float32, buffer=nl.shared_hbm)
+
+    valid_sbuf = floats((PARTITIONS, 1))
+    nisa.memset(dst=valid_sbuf, value=1.0)
+    occ_sbuf, vir_sbuf = load_levels(eps_i, eps_a, valid_sbuf)
+    columns_sbuf = gap_columns(occ_sbuf, vir_sbuf)
+    if not (same_occupied and same_virtual):
+        occ_sbuf, vir_sbuf = load_levels(eps_j, eps_b, valid_sbuf)
+    slots = 2 if every[0].mirrored > 0 else 1
+    parts_sbuf = floats((PARTITIONS, len(own) * 2 * nj * slots * max(1, len(strips))))
+    nisa.memset(dst=parts_sbuf, value=0.0)
+    parts_sbuf = parts_sbuf.reshape((PARTITIONS, len(own), 2, nj, slots * max(1, len(strips))))
+
+    # A strip is summed after the next one's matmuls are queued, or its transposes would stall them.
+    waiting: list[Scaled] = []
+    for first in range(0, len(own) if len(strips) > 0 else 0, resident):
+        i_sbuf: list[list[nl.NkiTensor]] = []
+        for j in range(own[first] if same_occupied else 0, nj, together):
+            count = min(together, nj - j)
+            rows_sbuf = gap_rows(occ_sbuf[:, nl.ds(j, count)], vir_sbuf)
+            gathered: list[list[nl.NkiTensor]] = []
+            for start in range(0, naux, depth):
+                height = min(depth, naux - start)
+                j_sbuf = load_panels(j_panels, nl.ds(j, count), nl.ds(start, height))
+                if depth < naux:
+                    i_sbuf = []
+                for local in range(first, min(len(own), first + resident)):
+                    i = own[local]
+                    skip = max(0, i - j) if same_occupied else 0
+                    if skip >= count:
+                        break
+                    if len(i_sbuf) == local - first:
+                        i_sbuf.append(load_panels(i_panels, nl.ds(i, 1), nl.ds(start, height)))
+                    for index in range(len(strips)):
+                        strip = strips[index]
+                        products = multiply_strip(strip, i_sbuf[local - first], j_sbuf, skip, height)
+                        if depth < naux:
+                            if start == 0:
+                                gathered.append([])
+                            gather(gathered[index], products)
+                            products = gathered[index]
+                        if start + height < naux:
+                            continue
+                        roots_sbuf = inverse_roots(
+                            rows_sbuf[0 : strip.rows, skip:count, nl.ds(strip.column, strip.columns)],
+                            columns_sbuf[0 : strip.rows, strip.row // PARTITIONS, nl.ds(i, 1)],
+                            refine,
+                        )
+                        if len(waiting) > 0:
+                            sum_strip(waiting.pop())
+                        pairs = nl.ds(j + skip, count - skip)
+                        slots_sbuf = parts_sbuf[0 : strip.rows, local, :, pairs, nl.ds(index * slots, slots)]
+                        waiting.append(scale(strip, products, roots_sbuf, slots_sbuf))
+    if len(waiting) > 0:
+        sum_strip(waiting.pop())
+
+    # The denominators are negative, and refined roots are -2 times too large.
+    sums_sbuf = sum_partitions(parts_sbuf, one_or_nan(valid_sbuf), -0.25 if refine else -1.0)
+    for local in range(len(own)):
+        share = nl.ds(nl.program_id(0) % shares, 1)
+        nisa.dma_copy(dst=sums[share, own[local], :, :], src=sums_sbuf[:, local, :, :])
+    nisa.dma_copy(dst=energy[nl.ds(nl.program_id(0), 1), :], src=total_energy(sums_sbuf, own, same_occupied))
+    return sums, energy

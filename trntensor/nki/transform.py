@@ -1,0 +1,170 @@
+"""Run the AO-to-MO transform on a device: one fused kernel or, where that loses, two GEMMs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from trntensor.errors import BackendError, EinsumError, MemoryLimitError
+from trntensor.nki import gemm
+from trntensor.nki.launch import (
+    KERNEL_DTYPES,
+    WIDE_DTYPES,
+    Device,
+    Kernel,
+    dtype_name,
+    memory_order,
+    untracked,
+    wide_error,
+)
+from trntensor.nki.targets import Target
+from trntensor.nki.tiling import MAX_TENSOR_BYTES, ceil_div, even_size, pieces
+from trntensor.nki.transform_tiling import Plan, Sandwich, copy_seconds, plan
+from trntensor.plan.records import Equation, Step
+
+_MODULE = "trntensor.nki.kernels.ao_to_mo"
+_AXES = {"Pmn": (0, 1, 2), "mnP": (2, 0, 1)}  # where P, m and n are
+
+# Two GEMMs compile twice and put the half-transformed tensor in HBM, so they must save more than this.
+_WORTH_SECONDS = 200e-6
+
+
+def transform(
+    device: Device, eri: Tensor, c_occ: Tensor, c_vir: Tensor, layout: str, *, fused: bool | None = None
+) -> Tensor:
+    """Return the resident B[i, a, P] = sum_mn C_occ[m, i] C_vir[n, a] eri[m, n, P], lying as (i, P, a).
+
+    `layout` is "mnP", "Pmn" or "packed". Any operand may be resident, and an `eri` on the host may be of any
+    size. `fused` overrules the choice by cost between the fused kernel and two GEMMs.
+    """
+    work = _describe(eri, c_occ, c_vir, layout)
+    eri, work = _as_stored(device, untracked(eri), work)
+    c_occ, c_vir = (device.upload(untracked(c).contiguous()) for c in (c_occ, c_vir))
+    chosen = _choose(device.target, device.lnc, work, eri.dtype, fused)
+    run: Callable[[Tensor], Tensor]
+    if chosen is None:
+        auxiliary = _gemm_auxiliary(work)
+        run = partial(_by_gemms, device, work, c_occ, c_vir)
+    else:
+        auxiliary = chosen.auxiliary
+        blocks = [block.contiguous() for block in _split(c_occ, chosen.occupied, 1)]
+        run = partial(_by_kernel, device, work, chosen, blocks, c_vir)
+    b = _join([run(part) for part in _split(eri, auxiliary, 2 if work.layout == "mnP" else 0)], 1)
+    return device.permute(b, (0, 2, 1))
+
+
+def estimate_seconds(
+    target: Target, lnc: int, nbasis: int, nocc: int, nvir: int, naux: int, dtype: torch.dtype, layout: str
+) -> float:
+    """The modelled time of `transform` on contiguous resident operands, from the tilers' formulas."""
+    work = Sandwich(nbasis, nbasis, nocc, nvir, naux, dtype.itemsize, layout)
+    chosen = _choose(target, lnc, work, dtype, None)
+    return _gemm_seconds(target, lnc, work, dtype) if chosen is None else chosen.seconds
+
+
+def _describe(eri: Tensor, c_occ: Tensor, c_vir: Tensor, layout: str) -> Sandwich:
+    if layout not in (*_AXES, "packed"):
+        raise EinsumError(f'unknown layout {layout!r}: choose from "mnP", "Pmn" and "packed"')
+    if eri.dtype in WIDE_DTYPES:
+        raise wide_error(eri.dtype, "the AO-to-MO kernel")
+    if eri.dtype not in KERNEL_DTYPES or not eri.dtype == c_occ.dtype == c_vir.dtype:
+        raise BackendError(
+            "the AO-to-MO kernel takes operands all in float32, bfloat16 or float16, not "
+            + ", ".join(dtype_name(tensor.dtype) for tensor in (eri, c_occ, c_vir))
+        )
+    if eri.ndim and c_occ.ndim == c_vir.ndim == 2 and 0 not in (*eri.shape, *c_occ.shape, *c_vir.shape):
+        (nm, nocc), (nn, nvir) = c_occ.shape, c_vir.shape
+        naux = eri.shape[-1 if layout == "mnP" else 0]
+        shapes = {"Pmn": (naux, nm, nn), "mnP": (nm, nn, naux), "packed": (naux, nn * (nn + 1) // 2)}
+        if eri.shape == shapes[layout] and (nm == nn or layout != "packed"):
+            if (nbytes := nocc * nvir * naux * eri.element_size()) >= MAX_TENSOR_BYTES:
+                raise MemoryLimitError(
+                    f"B of shape {(nocc, nvir, naux)} takes {nbytes / 2**30:.2f} GiB, and each tensor on the "
+                    "device must stay under 2 GiB: transform fewer occupied orbitals at a time"
+                )
+            return Sandwich(nm, nn, nocc, nvir, naux, eri.element_size(), layout)
+    raise EinsumError(
+        f'integrals of shape {tuple(eri.shape)} in layout "{layout}" do not go with coefficients of shapes '
+        f"{tuple(c_occ.shape)} and {tuple(c_vir.shape)}, or one of them is empty"
+    )
+
+
+def _as_stored(device: Device, eri: Tensor, work: Sandwich) -> tuple[Tensor, Sandwich]:
+    """Follow the memory: integrals that are a permuted view of the other layout need no layout pass."""
+    if work.layout != "packed":
+        order = device.order(eri) if device.holds(eri) else memory_order(eri)
+        roles = tuple(order.index(axis) for axis in _AXES[work.layout])
+        for layout, axes in _AXES.items():
+            if roles == axes and layout != work.layout:
+                return eri.permute(order), replace(work, layout=layout)
+    return eri, work
+
+
+def _choose(target: Target, lnc: int, work: Sandwich, dtype: torch.dtype, fused: bool | None) -> Plan | None:
+    """The fused kernel's plan, or None for two GEMMs."""
+    chosen = None if fused is False else plan(target, lnc, work)
+    if fused and chosen is None:
+        raise MemoryLimitError(
+            f'the fused AO-to-MO kernel cannot fit {work.nm} x {work.nn} integrals in layout "{work.layout}" '
+            f"on {target.name}: leave `fused` out, and two GEMMs will do the work"
+        )
+    if chosen is None or fused or work.layout != "mnP" or chosen.seconds < _WORTH_SECONDS:
+        return chosen
+    return chosen if chosen.seconds < _gemm_seconds(target, lnc, work, dtype) + _WORTH_SECONDS else None
+
+
+def _split(tensor: Tensor, size: int, axis: int) -> list[Tensor]:
+    extent = tensor.shape[axis]
+    return [tensor] if size >= extent else [tensor.narrow(axis, *piece) for piece in pieces(extent, size)]
+
+
+def _join(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _by_kernel(
+    device: Device, work: Sandwich, chosen: Plan, blocks: list[Tensor], c_vir: Tensor, eri: Tensor
+) -> Tensor:
+    kernel = Kernel(_MODULE, "ao_to_mo_mnp" if work.layout == "mnP" else "ao_to_mo")
+    eri = device.upload(eri).contiguous()
+    return _join([device.launch(kernel, eri, block, c_vir, *chosen.tiles) for block in blocks], 0)
+
+
+def _gemm_auxiliary(work: Sandwich) -> int:
+    """As many P as keep the half-transformed tensor, and any unpacked integrals, under the size limit."""
+    rows = max(work.nocc, work.nm) if work.layout == "packed" else work.nocc
+    return even_size(work.naux, max(1, (MAX_TENSOR_BYTES - 1) // (rows * work.nn * work.itemsize)))
+
+
+def _steps(work: Sandwich, naux: int) -> tuple[Step, Step]:
+    m, n, p, i, a = range(5)
+    extents = (work.nm, work.nn, naux, work.nocc, work.nvir)
+    eri, half = ((m, n, p), (i, n, p)) if work.layout == "mnP" else ((p, m, n), (i, p, n))
+    terms = [((eri, (m, i)), half), ((half, (n, a)), (i, p, a))]
+    first, second = (Step(Equation.numbered(*each, extents, "mnPia"), (0, 1)) for each in terms)
+    return first, second
+
+
+def _gemm_seconds(target: Target, lnc: int, work: Sandwich, dtype: torch.dtype) -> float:
+    auxiliary = _gemm_auxiliary(work)
+    parts = ceil_div(work.naux, auxiliary)
+    seconds = parts * sum(gemm.estimate_seconds(target, lnc, step, dtype) for step in _steps(work, auxiliary))
+    copied = (parts > 1) * work.nocc * work.nvir + (work.layout == "packed") * 4 * work.nn * work.nn
+    return seconds + (copy_seconds(target, lnc, copied * work.naux * work.itemsize) if copied else 0.0)
+
+
+def _by_gemms(device: Device, work: Sandwich, c_occ: Tensor, c_vir: Tensor, eri: Tensor) -> Tensor:
+    if work.layout == "packed":
+        eri = _unpacked(eri, work.nn)
+    first, second = _steps(work, eri.shape[2 if work.layout == "mnP" else 0])
+    half = gemm.contract(device, first, eri, c_occ)
+    return gemm.contract(device, second, half, c_vir).contiguous()
+
+
+def _unpacked(eri: Tensor, nbasis: int) -> Tensor:
+    # A mask, because indices this large would pass through float32 on the device.
+    mask = eri.new_ones((nbasis, nbasis), dtype=torch.bool).tril()
+    lower = eri.new_zeros(len(eri), nbasis, nbasis).masked_scatter(mask, eri)
+    return torch.where(mask, lower, lower.mT)
