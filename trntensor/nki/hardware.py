@@ -60,22 +60,32 @@ class XlaDevice(_TorchDevice):
         self.is_chip &= import_module("torch_xla.runtime").device_type() == "NEURON"
 
     def order(self, tensor: Tensor) -> tuple[int, ...]:
-        laid_out = recall(tensor, _LAID_OUT)
-        return tuple(range(tensor.ndim)) if laid_out is None else laid_out[1]
+        return self.dense(tensor)[1]
 
     def dense(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-        return recall(tensor, _LAID_OUT) or (tensor, tuple(range(tensor.ndim)))
+        identity, base, order = recall(tensor, _LAID_OUT) or (None, None, ())
+        # Assigning to `.data` leaves the version alone, but not XLA's own number for the tensor.
+        if base is not None and identity == self._xla._XLAC._xla_get_tensor_id(tensor):
+            return base, order
+        return tensor, tuple(range(tensor.ndim))
 
     def permute(self, base: Tensor, axes: Sequence[int]) -> Tensor:
         # A launch computes its arguments first, so even two transposes that cancel would cost a copy.
-        if list(axes) == sorted(axes):
+        base, order = self.dense(base)
+        axes = [order.index(axis) for axis in axes]
+        if axes == sorted(axes):
             return untracked(base)
         view = super().permute(base, axes)
-        remember(view, _LAID_OUT, (untracked(base), inverse(axes)))
+        remember(view, _LAID_OUT, (self._xla._XLAC._xla_get_tensor_id(view), untracked(base), inverse(axes)))
         return view
 
     def synchronize(self) -> None:
         self._xla.sync(wait=True)
+
+    def _put(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype in (torch.float32, torch.complex64) and (reason := sdk.narrowing()):
+            raise BackendError(f"cannot put {tensor.dtype} on the device: {reason}")
+        return super()._put(tensor)
 
     def _call(self, kernel: Kernel, args: Sequence[Any]) -> Any:
         # Each launch is a graph of its own: a relaunch then finds it compiled, whatever came before, and
@@ -139,9 +149,9 @@ def start() -> Device | None:
         try:
             # One distribution name covers both products, and only the native one has `nki_op`.
             return holding("neuron" if hasattr(import_module("torch_neuronx"), "nki_op") else "xla")
-        except (ImportError, OSError) as error:
+        except (ImportError, OSError, RuntimeError) as error:
             raise BackendError(
-                f"torch-neuronx is installed but does not load ({error}). Run `trntensor doctor`, or set "
+                f"torch-neuronx is installed but does not start ({error}). Run `trntensor doctor`, or set "
                 "TRNTENSOR_BACKEND=pytorch to work on the host."
             ) from error
     # Left to choose a device, torch-xla goes looking for TPUs over the network.

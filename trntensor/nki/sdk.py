@@ -15,6 +15,7 @@ DEV = Path("/dev")
 SYSFS = Path("/sys/devices/virtual/neuron_device")
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
+NARROWING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 # PyPI holds a placeholder under each name, whose version is below the first real one.
 _FIRST_REAL = {"nki": (0, 1), "neuronx-cc": (2,), "torch-neuronx": (1, 1)}
@@ -100,6 +101,14 @@ def lnc() -> int | None:
     return {"1": 1, "2": 2}.get(os.environ.get(LNC_VARIABLE, ""))
 
 
+def narrowing() -> str | None:
+    """Say why torch-xla would store float32 as bfloat16, if it would."""
+    for name in NARROWING_VARIABLES:
+        if os.environ.get(name, "0") not in ("", "0", "false") and package("torch-xla").version is not None:
+            return f"{name} is set, so torch-xla would round float32 to bfloat16 (unset it)"
+    return None
+
+
 @cache
 def missing() -> tuple[str, ...]:
     """Say what backend "nki" lacks on this machine; nothing if it can run."""
@@ -113,7 +122,7 @@ def missing() -> tuple[str, ...]:
         lacks.append(f"the chip ({named}) is not one of trn1, trn2 and trn3; {TARGET_VARIABLE} can name it")
     elif (asked := os.environ.get(LNC_VARIABLE)) and (lnc() or 3) > TARGETS[str(target_name())].max_lnc:
         lacks.append(f"{target_name()} has no logical core of {LNC_VARIABLE}={asked} physical cores")
-    return tuple(lacks)
+    return (*lacks, *filter(None, [narrowing()]))
 
 
 def __getattr__(name: str) -> bool:

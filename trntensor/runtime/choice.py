@@ -56,7 +56,7 @@ def choose(
     resident = resident or (False,) * len(step.operands)
     if step.is_view:
         return Choice("torch" if resident[0] else "host", "a view moves no data")
-    if not has_kernel(step):
+    if len(step.operands) == 1:
         return choose_fused(_work(step, dtype, resident), dtype, None, device)
     real = torch.float32 if dtype == torch.complex64 else dtype
     seconds = partial(_gemm_seconds, step, real, 4 if dtype.is_complex else 1)
@@ -100,7 +100,7 @@ def choose_transform(
         return choose_fused(work, dtype, None, device)
 
     def seconds(target: Target, lnc: int) -> float:
-        return transform.estimate_seconds(target, lnc, *extents, layout, dtype)
+        return transform.estimate_seconds(target, lnc, *extents, dtype, layout)
 
     name = probes.transform(dtype, layout).name if dtype in KERNEL_DTYPES else None
     return choose_fused(work, dtype, seconds, device, name)
@@ -143,13 +143,6 @@ def choose_fused(
     return Choice(
         "torch", f"an operand is resident, and {'no kernel is needed' if forced else 'there is no chip'}"
     )
-
-
-def has_kernel(step: Step) -> bool:
-    """Whether a step is a product for the Tensor engine: pairwise, and more than elementwise."""
-    if len(step.operands) != 2:
-        return False
-    return bool(step.roles["k"] or (step.roles["m"] and step.roles["n"]))
 
 
 def _chip(device: Device | None) -> tuple[Target, int] | None:
@@ -200,7 +193,7 @@ def _work(step: Step, dtype: torch.dtype, resident: tuple[bool, ...]) -> Work:
     terms = (*equation.inputs, equation.output)
     sizes = [equation.size(term) * dtype.itemsize for term in terms]
     copied = []
-    if has_kernel(step):
+    if len(step.operands) == 2:
         # Torch copies an operand whose indices do not lie together by role, before it can call a GEMM.
         role = {index: name for name, indices in step.roles.items() for index in indices}
         for term, size in zip(equation.inputs, sizes, strict=False):

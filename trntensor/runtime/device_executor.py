@@ -21,7 +21,8 @@ from trntensor.nki.targets import MAX_TENSOR_BYTES
 from trntensor.plan.records import Step
 from trntensor.runtime import probes
 from trntensor.runtime.choice import Place, choose, choose_transform
-from trntensor.runtime.functional import bind_step
+from trntensor.runtime.executor import Executor
+from trntensor.runtime.functional import TorchExecutor, bind_step
 from trntensor.runtime.guard import run_kernel
 from trntensor.runtime.host import HostExecutor
 
@@ -71,11 +72,13 @@ class DeviceExecutor:
         beta: complex = 0,
         into: Value | None = None,
     ) -> Value:
-        if into is None or beta == 0:
+        if into is None or (beta == 0 and _on_device(into)):
             into, beta = None, 0
         place = self._place(step, operands, into)
         if place == "host":
             return self._on_host(step, operands, alpha, beta, into)
+        if beta == 0:
+            into = None
         if self._dtype in WIDE_DTYPES:
             raise wide_error(self._dtype, f"cannot run {step.equation.spell()} in an NKI kernel")
         if self._dtype.is_complex:
@@ -126,9 +129,10 @@ class DeviceExecutor:
     ) -> Tensor:
         tensors = [self._to_host(value) for value in operands]
         old = None if into is None else self._to_host(into)
-        if not all(tensor.is_cpu for tensor in tensors):
-            return _by_torch(step, tensors, alpha, beta, old)
-        host = HostExecutor(self._dtype)
+        dtype = tensors[0].dtype  # a plane's, if a complex product has fallen back
+        is_cpu = all(tensor.is_cpu for tensor in tensors)
+        is_integer = not (dtype.is_floating_point or dtype.is_complex)
+        host: Executor[Tensor] = HostExecutor(dtype) if is_cpu else TorchExecutor(is_integer)
         loaded = [host.load(tensor) for tensor in tensors]
         return host.store(host.run(step, loaded, alpha, beta, None if old is None else host.load(old)))
 
@@ -154,10 +158,12 @@ class DeviceExecutor:
 
         if place == "torch":
             return by_torch()
+        a, b = tensors
+        names = gemm.kernel_names(self._device, step, a, b, into) if self._device.is_chip else ()
         return run_kernel(
             self._device,
-            probes.gemm(tensors[0].dtype),
-            lambda: gemm.contract(self._device, step, *tensors, alpha=alpha, beta=beta, into=into),
+            [probes.gemm(a.dtype, name) for name in names],
+            lambda: gemm.contract(self._device, step, a, b, alpha=alpha, beta=beta, into=into),
             fallback,
         )
 
@@ -249,19 +255,13 @@ def _memory(tensor: Tensor) -> Hashable:
 
 
 def _by_torch(
-    step: Step, tensors: Sequence[Tensor], alpha: complex, beta: complex, into: Tensor | None
+    step: Step, tensors: Sequence[Tensor], alpha: float, beta: float, into: Tensor | None
 ) -> Tensor:
     if alpha == 1 and into is None:
         return bind_step(step)(*tensors)
     # As in the kernels, a 16-bit sum is scaled before it is rounded, and so before it can overflow.
-    dtype = tensors[0].dtype
-    working = torch.float32 if dtype in KERNEL_DTYPES else dtype
-    result = bind_step(step)(*(tensor.to(working) for tensor in tensors))
-    if alpha != 1:
-        result = result * alpha
-    if into is not None:
-        result = torch.add(result, into.to(working), alpha=beta)
-    return result.to(dtype)
+    result = TorchExecutor().run(step, [tensor.float() for tensor in tensors], alpha, beta, into)
+    return result.to(tensors[0].dtype)
 
 
 def _scaled(value: Planes, factor: complex) -> Planes:

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from trntensor.nki.launch import Device, LaunchError
 T = TypeVar("T")
 
 
-class KernelWarning(RuntimeWarning):
+class FallbackWarning(RuntimeWarning):
     """A kernel failed on the chip, and torch does its work from now on."""
 
 
@@ -42,23 +42,28 @@ _verdicts: dict[str, str | None] = {}  # by probe: what went wrong, if anything
 _abandoned: set[str] = set()
 
 
-def run_kernel(device: Device, probe: Probe, kernel: Callable[[], T], fallback: Callable[[], T]) -> T:
-    """Return `kernel()`, which on a chip must first have passed `probe`.
+def run_kernel(
+    device: Device, probe: Probe | Sequence[Probe], kernel: Callable[[], T], fallback: Callable[[], T]
+) -> T:
+    """Return `kernel()`, which on a chip must first have passed its probe: one for each kernel it launches.
 
-    If it fails the probe, or fails to compile or launch, backend "auto" warns once and returns `fallback()`
+    If it fails a probe, or fails to compile or launch, backend "auto" warns once and returns `fallback()`
     from then on. Any other backend raises LaunchError. Neither function may write its inputs.
     """
     if not device.is_chip:
         return kernel()
+    probes = [probe] if isinstance(probe, Probe) else probe
     may_fall_back = get_backend() == "auto"
-    if not (may_fall_back and is_abandoned(probe.name)):
+    if not (may_fall_back and any(is_abandoned(each.name) for each in probes)):
         try:
-            _check(device, probe)
+            for suspect in probes:
+                _check(device, suspect)
+            suspect = probes[0]  # the main kernel answers for the call itself
             return kernel()
         except LaunchError as error:
             if not may_fall_back:
                 raise
-            _abandon(probe.name, error)
+            _abandon(suspect.name, error)
     return fallback()
 
 
@@ -96,6 +101,6 @@ def _abandon(name: str, error: LaunchError) -> None:
     warnings.warn(
         f"torch on the device replaces the NKI kernel {name} from now on. {error}\n"
         "`trntensor doctor` prints what a bug report needs.",
-        KernelWarning,
+        FallbackWarning,
         stacklevel=2,
     )

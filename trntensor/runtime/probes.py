@@ -9,11 +9,19 @@ from trntensor.nki import gemm as gemm_driver
 from trntensor.nki import pair_energy as pair_energy_driver
 from trntensor.nki import transform as transform_driver
 from trntensor.nki.launch import Device, dtype_name
-from trntensor.plan.records import Equation, Step
+from trntensor.plan.parse import parse
+from trntensor.plan.records import Step
 from trntensor.runtime.guard import Probe
 
 # Each probe's inputs are exact in its dtype, so these allow for rounding the result and any intermediate.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+_STEPS = {
+    "matmul": ("bik,bkj->bij", ((2, 130, 140), (2, 140, 150))),
+    "multiply": ("bk,bk->b", ((130, 140), (130, 140))),
+    "permute": ("aibj,jci->abc", ((33, 5, 31, 7), (7, 150, 5))),
+}
+GEMM_KERNELS = tuple(_STEPS)
 
 
 def sample(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
@@ -23,16 +31,17 @@ def sample(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
 
 
 @cache
-def gemm(dtype: torch.dtype) -> Probe:
-    """A batched product with ragged tiles, an operand to transpose, alpha and beta."""
+def gemm(dtype: torch.dtype, kernel: str = "matmul") -> Probe:
+    """A step that takes this one of GEMM_KERNELS, with ragged tiles, alpha and beta."""
+    subscripts, shapes = _STEPS[kernel]
 
     def run(device: Device) -> tuple[Tensor, Tensor]:
-        equation = Equation.numbered([(0, 1, 2), (0, 2, 3)], (0, 1, 3), (2, 130, 140, 150), "bikj")
-        a, b, c = sample(dtype, *map(equation.shape, (*equation.inputs, equation.output)))
-        got = gemm_driver.contract(device, Step(equation, (0, 1)), a, b, alpha=0.5, beta=4.0, into=c)
-        return got, 0.5 * a.double() @ b.double() + 4 * c.double()
+        step = Step(parse(subscripts, shapes), (0, 1))
+        a, b, c = sample(dtype, *shapes, step.shape)
+        got = gemm_driver.contract(device, step, a, b, alpha=0.5, beta=4.0, into=c)
+        return got, 0.5 * torch.einsum(subscripts, a.double(), b.double()) + 4 * c.double()
 
-    return Probe(f"matmul[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
+    return Probe(f"{kernel}[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
 
 
 @cache
@@ -44,7 +53,7 @@ def transform(dtype: torch.dtype, layout: str) -> Probe:
         eri = eri.tril() + eri.tril(-1).mT
         rows, columns = torch.tril_indices(134, 134)
         laid_out = {"Pmn": eri, "mnP": eri.permute(1, 2, 0).contiguous(), "packed": eri[:, rows, columns]}
-        got = transform_driver.transform(device, laid_out[layout], c_occ, c_vir, layout)
+        got = transform_driver.transform(device, laid_out[layout], c_occ, c_vir, layout, fused=True)
         return got, (c_occ.double().T @ eri.double() @ c_vir.double()).permute(1, 2, 0)
 
     return Probe(f"ao_to_mo[{dtype_name(dtype)}, {layout}]", run, _TOLERANCES[dtype])

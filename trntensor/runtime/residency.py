@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from trntensor.errors import CastingError, EinsumError
 from trntensor.nki.device import current_device, home_of, is_resident
 from trntensor.nki.launch import WIDE_DTYPES, wide_error
+from trntensor.runtime.operands import as_tensor
 from trntensor.runtime.precision import split_resident
 
 
@@ -21,16 +23,18 @@ def to_xla(tensor: Tensor | np.ndarray, *, dtype: torch.dtype | None = None, pre
     device runtime this warns once and returns its argument (as `dtype`, if that is given), so that one
     script runs anywhere. Gradients flow back to the argument.
     """
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(to_xla, (tensor,), tensor, dtype=dtype, precision=precision)
     _check_tensor("to_xla", tensor)
     if precision not in ("fast", "dd"):
         raise EinsumError(f'to_xla takes precision="fast" or "dd", not {precision!r}')
     if dtype is not None:
-        tensor = _cast(_as_tensor(tensor), dtype)
+        tensor = _cast(as_tensor(tensor), dtype)
     device = current_device()
     if device is None:
         _warn_no_runtime()
         return tensor
-    tensor = _as_tensor(tensor)
+    tensor = as_tensor(tensor)
     if tensor.dtype not in WIDE_DTYPES:
         return device.upload(tensor)
     if is_resident(tensor):
@@ -42,6 +46,8 @@ def to_xla(tensor: Tensor | np.ndarray, *, dtype: torch.dtype | None = None, pre
 
 def from_xla(tensor: Tensor | np.ndarray) -> Any:
     """Return a host copy of a resident tensor, and any other tensor as it is. Gradients flow back."""
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(from_xla, (tensor,), tensor)
     _check_tensor("from_xla", tensor)
     return tensor.cpu() if isinstance(tensor, Tensor) and home_of(tensor) is not None else tensor
 
@@ -53,13 +59,6 @@ from_device = from_xla
 def _check_tensor(function: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor | np.ndarray):
         raise TypeError(f"{function} takes a torch tensor or a NumPy array, not {type(tensor).__name__}")
-
-
-def _as_tensor(tensor: Tensor | np.ndarray) -> Tensor:
-    if isinstance(tensor, Tensor):
-        return tensor
-    # A copy, since torch takes neither negative strides, read-only memory nor foreign byte order.
-    return torch.from_numpy(tensor.astype(tensor.dtype.newbyteorder("=")))
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
