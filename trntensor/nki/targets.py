@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from ..errors import BackendError
+from trntensor.errors import BackendError
 
 PARTITIONS = 128
 PSUM_BANKS = 8
@@ -30,11 +30,13 @@ class Target:
     vector_hz: float
     scalar_hz: float
     gpsimd_hz: float
+    sbuf_mebibytes: int
     sbuf_bytes: int  # usable, per partition
     max_moving: int  # the N of one matmul
     hbm_bytes: int
     dma_bytes_per_second: float  # all 16 engines together
     dma_descriptor_seconds: float  # the least that one engine spends on one contiguous run
+    dma_overhead_seconds: float  # what one engine adds to the streaming time of each run
     dma_latency_seconds: float  # from a transfer's semaphore to its start; transfers overlap in it
     launch_seconds: float  # the host's share of one kernel launch
     torch_op_seconds: float  # the host's share of one torch operation on the device
@@ -52,11 +54,13 @@ TARGETS: Mapping[str, Target] = MappingProxyType(
             vector_hz=1.12e9,
             scalar_hz=1.4e9,
             gpsimd_hz=1.4e9,
+            sbuf_mebibytes=24,
             sbuf_bytes=180_216,
             max_moving=512,
             hbm_bytes=16 * 2**30,
             dma_bytes_per_second=272e9,
-            dma_descriptor_seconds=110e-9,
+            dma_descriptor_seconds=73e-9,
+            dma_overhead_seconds=73e-9,
             dma_latency_seconds=1.3e-6,
             launch_seconds=670e-6,
             torch_op_seconds=670e-6,
@@ -71,11 +75,13 @@ TARGETS: Mapping[str, Target] = MappingProxyType(
             vector_hz=0.96e9,
             scalar_hz=1.2e9,
             gpsimd_hz=1.2e9,
+            sbuf_mebibytes=28,
             sbuf_bytes=212_984,
             max_moving=512,
             hbm_bytes=12 * 2**30,
             dma_bytes_per_second=368e9,
             dma_descriptor_seconds=65e-9,
+            dma_overhead_seconds=0.0,
             dma_latency_seconds=1.3e-6,
             launch_seconds=27e-6,
             torch_op_seconds=16e-6,
@@ -90,11 +96,13 @@ TARGETS: Mapping[str, Target] = MappingProxyType(
             vector_hz=1.2e9,
             scalar_hz=1.2e9,
             gpsimd_hz=1.2e9,
+            sbuf_mebibytes=32,
             sbuf_bytes=245_752,
             max_moving=4096,
             hbm_bytes=18 * 2**30,
             dma_bytes_per_second=528e9,
             dma_descriptor_seconds=65e-9,
+            dma_overhead_seconds=0.0,
             dma_latency_seconds=1.3e-6,
             launch_seconds=27e-6,
             torch_op_seconds=16e-6,
@@ -108,7 +116,7 @@ TARGETS: Mapping[str, Target] = MappingProxyType(
 def resolve(target: str | Target, lnc: int | None = None) -> tuple[Target, int]:
     """The chip of that name and its cores per logical core, which default to as many as it has."""
     if not isinstance(target, Target):
-        if target not in TARGETS:
+        if not isinstance(target, str) or target not in TARGETS:
             raise BackendError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
         target = TARGETS[target]
     if lnc is None:
@@ -126,7 +134,8 @@ def dma_seconds(target: Target, nbytes: int, run_bytes: int, partitions: int = P
     serves 8 partitions, one run after another, and the busiest engine decides.
     """
     runs = nbytes / run_bytes / partitions * min(partitions, PARTITIONS // DMA_ENGINES)
-    return runs * max(target.dma_descriptor_seconds, run_bytes * DMA_ENGINES / target.dma_bytes_per_second)
+    streaming = run_bytes * DMA_ENGINES / target.dma_bytes_per_second
+    return runs * max(target.dma_descriptor_seconds, target.dma_overhead_seconds + streaming)
 
 
 def matmul_cycles(m: int, n: int, fp32: bool) -> int:

@@ -1,0 +1,157 @@
+"""The emulator dressed as AWS's packages `nki`, `nki.isa` and `nki.language`."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from trntensor.nki import profiling, targets
+from trntensor.nki.emulator import (
+    control,
+    dtypes,
+    enums,
+    execution,
+    isa_dma,
+    isa_elementwise,
+    isa_matmul,
+    isa_patterns,
+    isa_reduce,
+    language,
+    shorthand,
+    subset,
+)
+from trntensor.nki.emulator.core import running
+from trntensor.nki.emulator.errors import KernelError, MissingNameError, NotModelledError
+from trntensor.nki.emulator.tensor import NkiTensor
+from trntensor.nki.emulator.values import Register
+
+_lints: list[bool] = []  # one for each open `installed` block
+
+
+class Kernel:
+    """What `nki.jit` returns. `kernel(...)` runs on one core, and `kernel[2](...)` on two."""
+
+    def __init__(self, func: Callable[..., Any], lnc: int = 1) -> None:
+        functools.update_wrapper(self, func, updated=())
+        self.func, self.lnc = func, lnc
+        # A kernel may be called after the block in which its module was imported.
+        self._target = language.installed_targets[-1] if language.installed_targets else None
+        self._lint = _lints[-1] if _lints else True
+
+    def __getitem__(self, lnc: int) -> "Kernel":
+        kernel = Kernel(self.func, lnc)
+        kernel._target, kernel._lint = self._target, self._lint
+        return kernel
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if running.get() is not None:
+            raise KernelError(
+                f"{self.func.__name__} is called from a kernel: leave sub-functions undecorated"
+            )
+        report = profiling.active()
+        target = language.installed_targets[-1] if language.installed_targets else self._target
+        target, lnc = targets.resolve(report.target if report else target or "trn2", self.lnc)
+        if _lints[-1] if _lints else self._lint:
+            subset.require(self.func)
+        results, launch = execution.run_once(self.func, args, kwargs, target, lnc, timed=report is not None)
+        if report is not None and launch is not None:
+            report.record_launch(launch)
+        return results
+
+
+def jit(fn: Any = None, **kwargs: Any) -> Any:
+    if kwargs:
+        raise NotModelledError(f"nki.jit takes no options that the emulator models: got {', '.join(kwargs)}")
+    return jit if fn is None else simulate(fn)
+
+
+def simulate(kernel: Any) -> Kernel:
+    return kernel if isinstance(kernel, Kernel) else Kernel(kernel)
+
+
+def _module(name: str, exports: dict[ModuleType, str], **others: Any) -> ModuleType:
+    def missing(attribute: str) -> Any:
+        raise MissingNameError(f"the emulator does not model {name}.{attribute}")
+
+    module = ModuleType(name, "Emulated by trntensor.")
+    module.__spec__ = ModuleSpec(name, None)
+    for source, names in exports.items():
+        vars(module).update({each: getattr(source, each) for each in names.split()})
+    vars(module).update(others, __getattr__=missing)
+    return module
+
+
+_isa = _module(
+    "nki.isa",
+    {
+        enums: "engine reduce_cmd dge_mode oob_mode matmul_perf_mode nc_version",
+        isa_dma: "dma_copy dma_transpose dma_compute",
+        isa_matmul: "nc_matmul nc_transpose",
+        isa_elementwise: "tensor_copy memset tensor_tensor tensor_scalar scalar_tensor_tensor reciprocal "
+        "tensor_copy_predicated",
+        isa_reduce: "activation activation_reduce tensor_scalar_reduce tensor_reduce tensor_partition_reduce "
+        "tensor_tensor_scan",
+        isa_patterns: "iota affine_select nc_stream_shuffle",
+        control: "register_alloc register_move register_load register_store core_barrier",
+        language: "get_nc_version",
+    },
+    **{f"{name}_engine": enums.engine[name] for name in ("tensor", "vector", "scalar", "gpsimd", "unknown")},
+    VirtualRegister=Register,
+    NkiValidationError=KernelError,
+)
+_language = _module(
+    "nki.language",
+    {
+        enums: "MemoryRegion NKIObject",
+        language: "ndarray ds affine_range sequential_range static_range dynamic_range no_reorder program_id "
+        "num_programs program_ndim is_sbuf is_psum is_on_chip is_hbm device_print",
+        shorthand: "full zeros ones empty_like zeros_like load store load_transpose2d transpose matmul "
+        "expand_dims broadcast_to where shared_identity_matrix mean negative",
+        control: "fori_loop while_loop",
+    },
+    **shorthand.OPERATORS,
+    **{"bool_" if name == "bool" else name: name for name in (*dtypes.STORED, *dtypes.UNMODELLED)},
+    **enums.MemoryRegion.__members__,
+    hbm=enums.PRIVATE_HBM,
+    tile_size=language.TileSize(),
+    NkiTensor=NkiTensor,
+    DType=str,
+)
+# Old kernels annotate their arguments with these, as in `tensor[128, 512]`.
+_typing = _module("nki.typing", {}, tensor=tuple, mutable_tensor=tuple)
+_nki = _module(
+    "nki",
+    {},
+    jit=jit,
+    simulate=simulate,
+    isa=_isa,
+    language=_language,
+    typing=_typing,
+    __path__=[],
+    __version__="0.6.0",
+)
+MODULES = {module.__name__: module for module in (_nki, _isa, _language, _typing)}
+
+
+@contextmanager
+def installed(target: str | targets.Target = "trn2", *, lint: bool = True) -> Iterator[ModuleType]:
+    """Make `import nki` give the emulator, for the whole process, until the block ends.
+
+    Kernels then run on NumPy arrays and torch tensors under the rules of `target`, or inside a `profile`
+    block of its target. With `lint=False` they may use Python that the compiler's parser refuses.
+    """
+    language.installed_targets.append(targets.resolve(target)[0])
+    _lints.append(lint)
+    displaced = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "nki"}
+    sys.modules.update(MODULES)
+    try:
+        yield _nki
+    finally:
+        for name in MODULES:
+            sys.modules.pop(name, None)
+        sys.modules.update(displaced)
+        _lints.pop()
+        language.installed_targets.pop()
