@@ -1,0 +1,198 @@
+"""The driver of the split kernels: products, sums and multiples of wide numbers that lie on the device."""
+
+from cmath import isfinite
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import product as combinations
+from math import frexp, ldexp, prod, sqrt
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trntensor.errors import BackendError
+from trntensor.nki import split_tiling
+from trntensor.nki.launch import Device, Kernel, inverse
+from trntensor.nki.split_tiling import DIGIT_BITS, MAX_DIGITS, MIN_DIGITS, Side
+from trntensor.nki.tiling import even_size
+
+_CUT = Kernel("trntensor.nki.kernels.split_matmul", "split_cut")
+_MATMUL = Kernel("trntensor.nki.kernels.split_matmul", "split_matmul")
+_ADD = Kernel("trntensor.nki.kernels.split_words", "split_add")
+_SCALE = Kernel("trntensor.nki.kernels.split_words", "split_scale")
+_ADD_INSTRUCTIONS = 80  # for each tile, at most
+_SCALE_INSTRUCTIONS = 150
+
+# Exponents of zero and of inf and NaN lie far outside this, so that the words themselves are always finite.
+EXPONENT_RANGE = 2.0**15
+ZERO_EXPONENT = -(2.0**20)
+
+# The error allowed in each entry, over that entry of |A||B|: as expected, and with every digit against us.
+TOLERANCE = 1e-15
+WORST_TOLERANCE = 2.0**-44
+_NORMWISE_SLACK = 64
+
+# The survey of |A||B| runs in bf16, whose range has to hold the product of two magnitudes.
+_SURVEY_FLOOR = -110
+_SURVEY_LIFT = 48
+
+
+class RangeError(BackendError):
+    """The data holds inf or NaN, or spans more than the kernel's digits can cover."""
+
+
+class Planes(NamedTuple):
+    """Numbers (w0 + w1 + w2) * 2**exponent, as four fp32 tensors: see kernels/split_words.py."""
+
+    exponent: Tensor
+    w0: Tensor
+    w1: Tensor
+    w2: Tensor
+
+
+class Operand:
+    """One side of a product. It keeps its survey and its latest digits, for the next product to reuse."""
+
+    def __init__(self, device: Device, planes: Planes, shape: tuple[int, int, int]) -> None:
+        """`planes` are any views that reshape to `shape`, which is (batch, depth, rows)."""
+        self.shape = shape
+        self._device, self._words = device, planes[1:]
+        exponent = planes.exponent.reshape(shape)
+        self.top = exponent.amax(1, keepdim=True).clamp(min=-EXPONENT_RANGE)
+        # Integers are exact in bf16 down to -256, and smaller elements have no digits.
+        self._shift = (exponent - self.top).bfloat16()
+        self._cut: tuple[Side, Sequence[Tensor]] | None = None
+
+    @cached_property
+    def magnitudes(self) -> Tensor:
+        """For each scaled element, 2**(_SURVEY_LIFT + 2) times a power of two within half of it."""
+        powers = (self._shift.clamp(min=_SURVEY_FLOOR) + _SURVEY_LIFT).exp2()
+        return powers.masked_fill(self._shift < ZERO_EXPONENT / 2, 0)
+
+    def digits(self, side: Side) -> Sequence[Tensor]:
+        """The panels of digits, in the order of (batch, depth, rows) launches."""
+        cut = self._cut
+        if cut is None or cut[0] != side:
+            panels = zip(*(self._panels(plane, side) for plane in (self._shift, *self._words)), strict=True)
+            digits = [self._device.launch(_CUT, *panel, side.digits) for panel in panels]
+            cut = self._cut = side, [panel.view(side.digits, *side.panel) for panel in digits]
+        return cut[1]
+
+    def _panels(self, plane: Tensor, side: Side) -> Sequence[Tensor]:
+        plane = plane.reshape(self.shape)
+        if side.padded != self.shape:
+            ends = [
+                end for full, used in zip(side.padded, self.shape, strict=True) for end in (full - used, 0)
+            ]
+            plane = torch.nn.functional.pad(plane, ends[::-1])
+        blocks = plane.reshape(*side.batch, *side.depth, *side.rows).permute(0, 2, 4, 1, 5, 3, 6)
+        return blocks.reshape(-1, 1, prod(side.panel)).unbind()
+
+
+def product(device: Device, a: Operand, b: Operand, normwise: bool = False) -> Planes:
+    """Return the (batch, m, n) product of operands (batch, k, m) and (batch, k, n), or raise RangeError.
+
+    The digits are as many as the entry with the least |A||B| needs or, if `normwise`, a typical entry.
+    """
+    (batch, k, m), n = a.shape, b.shape[2]
+    if split_tiling.is_better_turned(m, n):
+        return Planes(*(device.permute(plane, (0, 2, 1)) for plane in product(device, b, a, normwise)))
+    left, right = split_tiling.tile(
+        device.target, device.lnc, (batch, m, n, k), _count_digits(a, b, normwise)
+    )
+    a_digits, b_digits = a.digits(left), b.digits(right)
+    counts = (left.batch[0], left.rows[0], right.rows[0])
+
+    total: Planes | None = None
+    for depth in range(left.depth[0]):
+        parts = []
+        for item, row, column in combinations(*map(range, counts)):
+            first = item * left.depth[0] + depth
+            panels = a_digits[first * counts[1] + row], b_digits[first * counts[2] + column]
+            parts.append(device.launch(_MATMUL, *panels))
+        part = Planes(*(_assemble(plane, counts)[:batch, :m, :n] for plane in zip(*parts, strict=True)))
+        total = part if total is None else add(device, total, part)
+    assert total is not None
+    total.exponent.add_(a.top.mT + 2).add_(b.top)  # each side was scaled by 2**-(top + 1)
+    return total
+
+
+def add(device: Device, x: Planes, y: Planes) -> Planes:
+    """Return x + y, for finite planes of one shape."""
+    return _elementwise(device, _ADD, _ADD_INSTRUCTIONS, (*x, *y))
+
+
+def scale(device: Device, x: Planes, factor: float) -> Planes:
+    """Return finite planes times a finite factor: the same planes if it is 1."""
+    mantissa, exponent = frexp(factor)
+    if factor == 1:
+        return x
+    if abs(mantissa) == 0.5:
+        return Planes(x.exponent + (exponent - 1), *(word * (2 * mantissa) for word in x[1:]))
+    pieces = []
+    for bits in range(12, 61, 12):
+        pieces.append(ldexp(round(ldexp(mantissa, bits)), -bits))
+        mantissa -= pieces[-1]
+    constants = torch.tensor([[*pieces, exponent]], dtype=torch.float32, device="cpu")
+    return _elementwise(device, _SCALE, _SCALE_INSTRUCTIONS, x, device.upload(constants))
+
+
+def check_finite(planes: Sequence[Planes], factors: Sequence[complex]) -> None:
+    """Raise RangeError if any number is inf or NaN. For planes, it downloads one scalar."""
+    if not all(map(isfinite, factors)):
+        raise RangeError("a factor is inf or NaN")
+    if not planes:
+        return
+    top = torch.stack([part.exponent.amax() for part in planes]).amax()
+    if not top.is_meta and float(top) > EXPONENT_RANGE:
+        raise RangeError("an operand holds inf or NaN")
+
+
+def _count_digits(a: Operand, b: Operand, normwise: bool) -> int:
+    """Survey |A||B| with one bf16 product, and download one scalar from it."""
+    weights = torch.bmm(a.magnitudes.mT, b.magnitudes)
+    # An entry with no terms is exact whatever the digits.
+    least = (
+        weights.mean(dtype=torch.float32) if normwise else weights.masked_fill(weights == 0, torch.inf).amin()
+    )
+    is_finite = torch.maximum(a.top.amax(), b.top.amax()) <= EXPONENT_RANGE
+    least = torch.where(is_finite, least.float(), -1.0)
+    if least.is_meta:
+        return MIN_DIGITS
+    weight = ldexp(float(least), -2 * (_SURVEY_LIFT + 2)) * (_NORMWISE_SLACK if normwise else 1)
+    if weight < 0:
+        raise RangeError("an operand holds inf or NaN")
+    depth = a.shape[1]
+    for digits in range(MIN_DIGITS, MAX_DIGITS + 1):
+        # The first level that is dropped, and the two remainders, give each term `digits + 1` errors of
+        # up to a quarter of this unit. With digits at random, the rms of each is a twelfth.
+        unit = 2.0 ** (-DIGIT_BITS * digits)
+        worst, six_sigma = depth * (digits + 1) * unit / 4, sqrt(depth * digits) * unit / 2
+        if weight == 0 or (worst <= WORST_TOLERANCE * weight and six_sigma <= TOLERANCE * weight):
+            return digits
+    raise RangeError(f"the operands span more magnitudes than the kernel's {MAX_DIGITS} digits cover")
+
+
+def _assemble(parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+    """Join the results of a grid of launches."""
+    for axis in reversed(range(len(counts))):
+        if (count := counts[axis]) > 1:
+            parts = [torch.cat(tuple(parts[at : at + count]), axis) for at in range(0, len(parts), count)]
+    return parts[0]
+
+
+def _elementwise(
+    device: Device, kernel: Kernel, tile_instructions: int, planes: Sequence[Tensor], *constants: Tensor
+) -> Planes:
+    order = device.order(planes[0])
+    shape = planes[0].permute(order).shape
+    flat = [plane.permute(order).reshape(1, -1) for plane in planes]
+    count = prod(shape)
+    size = even_size(count, split_tiling.flat_elements(device.lnc, tile_instructions))
+    parts = []
+    for start in range(0, count, size):
+        overlap = max(0, start + size - count)  # the last launch goes back, to keep its shape
+        window = (plane[:, start - overlap : start - overlap + size] for plane in flat)
+        parts.append([plane[:, overlap:] for plane in device.launch(kernel, *window, *constants)])
+    joined = (_assemble(plane, (1, len(parts))) for plane in zip(*parts, strict=True))
+    return Planes(*(device.permute(plane.reshape(shape), inverse(order)) for plane in joined))

@@ -1,0 +1,164 @@
+"""Which "dd" steps go to the chip, and the arithmetic that sends host blocks through its kernel."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from trntensor.nki import split, split_tiling
+from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
+from trntensor.nki.launch import Device
+from trntensor.nki.targets import MAX_TENSOR_BYTES
+from trntensor.nki.tiling import PARTITIONS, ceil_div
+from trntensor.plan.records import Step
+from trntensor.runtime.choice import Choice, Work, choose_fused, has_kernel
+from trntensor.runtime.guard import Probe, run_kernel
+from trntensor.runtime.precision import planes
+from trntensor.runtime.precision.arithmetic import Block, DoubleWord
+from trntensor.runtime.precision.blocks import Roles
+from trntensor.runtime.precision.ozaki import EmptyLike
+from trntensor.runtime.precision.words import Words
+
+T = TypeVar("T")
+
+PLANE_BYTES = 16  # for each real element
+# The host's 11 float64 GEMMs, and its passes over each element, in float32 multiply-adds.
+_HOST_PRODUCTS = 22
+_HOST_PASSES = 1000
+
+_normwise: ContextVar[bool] = ContextVar("trntensor_normwise", default=False)
+
+
+class RangeWarning(RuntimeWarning):
+    """The chip's kernel could not do justice to the data of a "dd" step, which ran on the host instead."""
+
+
+@contextmanager
+def normwise() -> Iterator[None]:
+    """Inside the block, the chip takes the digits that a product's typical entry needs, not its smallest.
+
+    It suits a result that will be summed, such as an energy: entries that symmetry makes nearly zero would
+    otherwise double the digits, and so quadruple the work.
+    """
+    token = _normwise.set(True)
+    try:
+        yield
+    finally:
+        _normwise.reset(token)
+
+
+def choose_precise(
+    precision: str, step: Step, dtype: torch.dtype, resident: bool = False, device: Device | None = None
+) -> Choice:
+    """Place one step of a "kahan" or "dd" call: on the host, or in the split kernel."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return Choice("host", "integers are exact, and stay on the host")
+    if precision == "kahan":
+        return Choice("host", "kahan promotes to float64, which Trainium lacks")
+    if step.is_view:
+        return Choice("torch" if resident else "host", "a view moves no data")
+    batch, m, n, k = shape = real_shape(step, dtype)
+    is_sum = resident and len(step.operands) == 1
+    if not (has_kernel(step) or is_sum) or (m * n < 16 and batch * ceil_div(k, PARTITIONS) > 256):
+        return Choice("host", "dd, with too little of a matrix product for the Tensor engine")
+    read, written = batch * (m + n) * k, batch * m * n
+    if resident and 4 * max(batch * max(m, n) * k, written) >= MAX_TENSOR_BYTES // 2:
+        return Choice("host", "dd, with tensors too large for the device once they are padded")
+    work = Work(
+        _HOST_PRODUCTS * batch * m * n * k + _HOST_PASSES * (read + written),
+        PLANE_BYTES * read,
+        PLANE_BYTES * written,
+        upload_bytes=0 if resident else PLANE_BYTES * read,
+        download_bytes=0 if resident else PLANE_BYTES * written,
+        resident=resident,
+        largest_bytes=MAX_TENSOR_BYTES,  # torch has no form of this work on the device
+    )
+    converting = 0 if resident else 10e-9 * (read + written) / torch.get_num_threads()
+    choice = choose_fused(
+        work,
+        torch.float32,
+        lambda target, lnc: converting + split_tiling.estimate_seconds(target, lnc, shape),
+        device,
+        PROBE.name,
+    )
+    if get_backend() in KERNEL_BACKENDS or choice.reason.startswith("modelled"):
+        return Choice(choice.executor, f"dd, {choice.reason}")
+    return Choice("host", "dd, by splitting over float64 products")
+
+
+def has_kernels(device: Device) -> bool:
+    """Whether the backend in force lets kernels run on this device."""
+    backend = get_backend()
+    return backend in KERNEL_BACKENDS or (backend == "auto" and device.is_chip)
+
+
+def real_shape(step: Step, dtype: torch.dtype) -> Block:
+    """The real product that the kernel runs for a step."""
+    whole = Roles.of(step).whole
+    return whole._replace(n=2 * whole.n, k=2 * whole.k) if dtype.is_complex else whole
+
+
+def multiply(device: Device, a: split.Operand, b: split.Operand) -> split.Planes:
+    return split.product(device, a, b, _normwise.get())
+
+
+def on_chip(device: Device, kernel: Callable[[], T], on_host: Callable[[], T]) -> T:
+    """Run split kernels or, with a warning, the host's arithmetic if they cannot be trusted with the data."""
+    if not has_kernels(device):
+        return on_host()
+    try:
+        return run_kernel(device, PROBE, kernel, on_host)
+    except split.RangeError as error:
+        warnings.warn(f'a step with precision="dd" runs on the host: {error}', RangeWarning, stacklevel=2)
+    return on_host()
+
+
+class ChipDoubleWord(DoubleWord):
+    """Products run on the chip. Their sums, multiples and non-finite entries are the host's."""
+
+    is_modelled = True
+
+    def __init__(self, device: Device, is_tight: bool) -> None:
+        super().__init__(is_tight)
+        self._device = device
+
+    def best_bytes(self, block: Block) -> int:
+        # Each block of an operand is uploaded again for each block of the other, so blocks are as large as
+        # the device's tensors allow. At 16 bytes or more for each one's, this keeps them under 1 GiB.
+        return 2**34
+
+    def outer_product(self, a: Words, b: Words, empty_like: EmptyLike) -> Words:
+        return self.real_product(a, b, empty_like)
+
+    def finite_product(self, a: Words, b: Words, empty_like: EmptyLike) -> Words:
+        return on_chip(
+            self._device, lambda: _round_trip(self._device, a, b), lambda: self._on_host(a, b, empty_like)
+        )
+
+    def _on_host(self, a: Words, b: Words, empty_like: EmptyLike) -> Words:
+        return DoubleWord(is_tight=True).finite_product(a, b, empty_like)
+
+
+def _round_trip(device: Device, a: Words, b: Words) -> Words:
+    left, right = (
+        split.Operand(device, planes.upload(device, words), Block(*words[0].shape, 1)[:3])
+        for words in (tuple(word.mT for word in a), b)
+    )
+    return planes.download(device, multiply(device, left, right))
+
+
+def _run_probe(device: Device) -> tuple[Tensor, Tensor]:
+    """Run all four kernels. A compiler that reassociated TwoSum would leave errors of 1e-7."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, 1, 256, 256, dtype=torch.float64, generator=generator)
+    left, right = (split.Operand(device, planes.upload(device, (x,)), (1, 256, 256)) for x in (a, b))
+    product = split.product(device, left, right)
+    total = split.add(device, split.scale(device, product, 0.1), product)
+    return planes.download(device, total)[0], 1.1 * (a.mT @ b)
+
+
+PROBE = Probe("split_matmul", _run_probe, 1e-14)
