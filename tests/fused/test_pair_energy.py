@@ -71,10 +71,9 @@ def test_any_cut_gives_the_same_sums(data):
         right = (*right[:2], left[2]) if exchange else right
     block, width = data.draw(st.integers(1, 4)), data.draw(st.sampled_from([nvir + 1, nvir // 2 + 1]))
     depth = data.draw(st.sampled_from([naux, min(128, naux)]))
-    mirrored = exchange and not nvir <= min(width, 128)
     tiles = Tiles(
         resident=data.draw(st.integers(1, 2)) if depth == naux else 1,
-        together=1 if mirrored else data.draw(st.integers(1, 3)),
+        together=data.draw(st.integers(1, 3)),
         depth=depth,
     )
     with pytest.MonkeyPatch.context() as patch, chip(*data.draw(st.sampled_from(CHIPS))) as (device, _):

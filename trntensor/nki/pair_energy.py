@@ -1,7 +1,7 @@
 """Run the fused MP2 energy kernel on a device: pair sums for the host, or an energy that stays resident."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from trntensor.errors import BackendError, EinsumError
 from trntensor.nki.launch import KERNEL_DTYPES, Device, Kernel, dtype_name, untracked, wide_error
 from trntensor.nki.pair_energy_tiling import Pairs, blocks, plan
 from trntensor.nki.targets import Target
-from trntensor.nki.tiling import pieces
+from trntensor.nki.transform import split
 
 # Of eps_vir[a] - eps_occ[i]. Outside it the chip's table of inverse square roots is not accurate.
 GAP_RANGE = (2.0**-33, 2.0**30)
@@ -22,11 +22,11 @@ Orbitals = tuple[Tensor, Tensor, Tensor]  # B (nocc, nvir, naux), eps_occ and ep
 
 @dataclass(frozen=True)
 class _Side:
-    """One orbital of each pair, resident and laid out for the kernel."""
+    """One orbital of each pair: resident, laid out for the kernel, and in blocks named by their starts."""
 
-    panels: dict[int, Tensor]  # (nocc, naux, some of nvir), by their first virtual orbital
-    eps_occ: Tensor  # (nocc, 1)
-    eps_vir: Tensor  # (nvir, 1)
+    b: dict[tuple[int, int], Tensor]  # (occupied, naux, virtual)
+    eps_occ: dict[int, Tensor]  # (occupied, 1)
+    eps_vir: dict[int, Tensor]
 
 
 def pair_sums(
@@ -118,8 +118,8 @@ def _launches(
     """Launch each block; yield its orbitals i and j, and the kernel's sums and energy."""
     chosen = plan(device.target, device.lnc, pairs)
     tiles = chosen.tiles
-    first = _side(device, left, chosen.virtual[0])
-    second = first if right is None else _side(device, right, chosen.virtual[1])
+    first = _side(device, left, chosen.occupied[0], chosen.virtual[0])
+    second = first if right is None else _side(device, right, chosen.occupied[1], chosen.virtual[1])
     for partner in _real_products(second) if left[0].is_complex() else [second]:
         for i, j in blocks(pairs.ni, pairs.nj, chosen.occupied, pairs.same_occupied):
             # A single orbital's triangle is its square, which spares a variant.
@@ -129,14 +129,14 @@ def _launches(
                 crossed = pairs.exchange and not same_virtual
                 sums, total = device.launch(
                     _KERNEL,
-                    _rows(first.panels[a.start], i),
-                    _rows(partner.panels[b.start], j),
-                    _rows(first.panels[b.start], i) if crossed else None,
-                    _rows(partner.panels[a.start], j) if crossed else None,
-                    _rows(first.eps_occ, i),
-                    _rows(first.eps_vir, a),
-                    _rows(partner.eps_occ, j),
-                    _rows(partner.eps_vir, b),
+                    first.b[i.start, a.start],
+                    partner.b[j.start, b.start],
+                    first.b[i.start, b.start] if crossed else None,
+                    partner.b[j.start, a.start] if crossed else None,
+                    first.eps_occ[i.start],
+                    first.eps_vir[a.start],
+                    partner.eps_occ[j.start],
+                    partner.eps_vir[b.start],
                     triangle,
                     same_virtual,
                     pairs.exchange,
@@ -147,22 +147,19 @@ def _launches(
                 yield i, j, sums, total
 
 
-def _rows(tensor: Tensor, rows: slice) -> Tensor:
-    # On XLA even a slice of everything is an operation to run.
-    return tensor if rows.stop - rows.start == len(tensor) else tensor[rows]
-
-
-def _side(device: Device, orbitals: Orbitals, width: int) -> _Side:
+def _side(device: Device, orbitals: Orbitals, occupied: int, virtual: int) -> _Side:
     b, eo, ev = map(untracked, orbitals)
-    columns = [device.upload(eps).unsqueeze(1) for eps in _narrowed(device, eo, ev)]
+    eo, ev = (device.upload(eps).unsqueeze(1) for eps in _narrowed(device, eo, ev))
     if b.is_complex():  # each P becomes two: its real part, then its imaginary part
         b = device.upload(torch.view_as_real(b.resolve_conj())).permute(0, 2, 3, 1).flatten(1, 2)
     else:
-        b = device.upload(b).permute(0, 2, 1)
-    nvir = b.shape[2]
-    if width >= nvir:
-        return _Side({0: b.contiguous()}, *columns)
-    return _Side({a: b[:, :, a : a + count].contiguous() for a, count in pieces(nvir, width)}, *columns)
+        b = device.permute(device.upload(b), (0, 2, 1))
+    panels = {
+        (i, a): block
+        for a, panel in split(b, virtual, 2).items()
+        for i, block in split(panel.contiguous(), occupied, 0).items()
+    }
+    return _Side(panels, split(eo, occupied, 0), split(ev, virtual, 0))
 
 
 def _narrowed(device: Device, eo: Tensor, ev: Tensor) -> list[Tensor]:
@@ -181,7 +178,7 @@ def _narrowed(device: Device, eo: Tensor, ev: Tensor) -> list[Tensor]:
 
 def _real_products(side: _Side) -> Iterator[_Side]:
     """The partners whose products with (Re B, Im B) are Re T and Im T. The sums of the two just add."""
-    planes = {a: panel.unflatten(1, (-1, 2)).unbind(2) for a, panel in side.panels.items()}
+    planes = {key: block.unflatten(1, (-1, 2)).unbind(2) for key, block in side.b.items()}
     for imaginary in (False, True):
-        stacked = {a: torch.stack((im, re) if imaginary else (re, -im), 2) for a, (re, im) in planes.items()}
-        yield _Side({a: panel.flatten(1, 2) for a, panel in stacked.items()}, side.eps_occ, side.eps_vir)
+        parts = {key: (im, re) if imaginary else (re, -im) for key, (re, im) in planes.items()}
+        yield replace(side, b={key: torch.stack(pair, 2).flatten(1, 2) for key, pair in parts.items()})

@@ -14,6 +14,7 @@ _MAX_BLOCK = 64  # occupied orbitals on each side of a launch
 _MAX_RESIDENT = 8  # past this, the streamed orbitals cost next to nothing
 _LEAST_DEPTH = 4 * PARTITIONS  # shallower products cannot hide the sums that gather them
 _STRIP_TILES = 14  # fp32 temporaries of the strips in flight
+_LONG_ROW = 64  # the kernel sums rows this long pair by pair
 _FIXED_INSTRUCTIONS = 48
 _FIXED_SECONDS = 8e-6  # the denominators before the first product, and the sums after the last
 
@@ -137,8 +138,7 @@ def _priced(
 
 def _tiles(target: Target, lnc: int, launch: Pairs) -> Tiles | None:
     """The best tiles for a launch, or None if none fit SBUF and the budget of instructions."""
-    mirrored = launch.strips[0][1] > 0
-    most = 1 if mirrored else max(1, min(launch.nj, BANK // launch.nb))
+    most = max(1, min(launch.nj, BANK // launch.nb))
     halvings = [even_size(launch.nj, max(1, most >> shift)) for shift in range(most.bit_length())]
     residents = range(min(_MAX_RESIDENT, ceil_div(launch.ni, lnc)), 0, -1)
     options = [Tiles(resident, together, launch.naux) for together in halvings for resident in residents]
@@ -181,15 +181,29 @@ def _instructions(lnc: int, launch: Pairs, tiles: Tiles) -> int:
     """An upper bound for one core."""
     pairs, products, loads = _busiest_core(lnc, launch, tiles)
     chunks = ceil_div(launch.naux, tiles.depth)
-    summing = ceil_div(launch.naux, PARTITIONS) + (chunks if chunks > 1 else 0)
-    each = 0
-    for _, mirrored, count in launch.strips:
-        each += count * (summing + (7 if launch.itemsize == 4 else 4) + (summing + 4 if mirrored else 0))
-    diagonals = len(launch.strips) if launch.same_virtual else 0
+    tiles_deep = ceil_div(launch.naux, PARTITIONS)
+    gathers = chunks if chunks > 1 else 0
+    each_product = each_pair = 0
+    for columns, mirrored, count in launch.strips:
+        each_product += count * (tiles_deep + gathers + (5 if launch.itemsize == 4 else 2))
+        sums = [columns]
+        if mirrored:
+            each_product += count * (gathers + 2)
+            each_pair += count * tiles_deep
+            sums += [mirrored, mirrored]
+        if launch.same_virtual:
+            each_product += 1
+            each_pair += 1
+            sums.append(columns - mirrored)
+        for length in sums:
+            if tiles.together == 1 or length >= _LONG_ROW:
+                each_pair += count
+            else:
+                each_product += 2
     dmas = chunks * (4 if launch.exchange and not launch.same_virtual else 2)
     loading = loads * (dmas + 1) + dmas * (products if chunks > 1 else launch.ni)
     fixed = _FIXED_INSTRUCTIONS + 2 * len(launch.strips) + 3 * launch.ni
-    return products * (each + 2 * diagonals) + pairs * diagonals + loading + fixed
+    return products * each_product + pairs * each_pair + loading + fixed
 
 
 def _seconds(target: Target, lnc: int, launch: Pairs, tiles: Tiles) -> float:
@@ -201,10 +215,13 @@ def _seconds(target: Target, lnc: int, launch: Pairs, tiles: Tiles) -> float:
     diagonal = launch.na if launch.same_virtual else 0
     group = max(1, round(pairs / products))
 
-    cycles = targets.matmul_cycles(launch.na, group * (columns + mirrored), fp32) / group
+    cycles = 0.0
+    for (_, rows), (length, mirror, _) in zip(pieces(launch.na, PARTITIONS), launch.strips, strict=True):
+        cycles += targets.matmul_cycles(rows, group * length, fp32) / group
+        cycles += targets.matmul_cycles(rows, mirror, fp32) if mirror else 0
     cycles = cycles * ceil_div(launch.naux, PARTITIONS) + diagonal * (4 if target.version == 2 else 2)
     sweeps = columns * (5 if fp32 else 1) + 3 * mirrored + diagonal + (chunks - 1) * (columns + mirrored)
-    sweeps += 2 * columns if tiles.together > 1 else 0
+    sweeps += 2 * columns if launch.nb < _LONG_ROW else 0
     share = min(lnc, strips) if launch.ni == 1 else 1
     tensor = pairs * cycles / target.tensor_hz / share
     vector = (pairs * sweeps + 400 * products * strips) / target.vector_hz / share

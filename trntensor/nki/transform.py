@@ -49,10 +49,10 @@ def transform(
         run = partial(_by_gemms, device, work, c_occ, c_vir)
     else:
         auxiliary = chosen.auxiliary
-        blocks = [block.contiguous() for block in _split(c_occ, chosen.occupied, 1)]
+        blocks = [block.contiguous() for block in split(c_occ, chosen.occupied, 1).values()]
         run = partial(_by_kernel, device, work, chosen, blocks, c_vir)
-    b = _join([run(part) for part in _split(eri, auxiliary, 2 if work.layout == "mnP" else 0)], 1)
-    return device.permute(b, (0, 2, 1))
+    parts = split(eri, auxiliary, 2 if work.layout == "mnP" else 0).values()
+    return device.permute(_join([run(part) for part in parts], 1), (0, 2, 1))
 
 
 def estimate_seconds(
@@ -98,7 +98,8 @@ def _as_stored(device: Device, eri: Tensor, work: Sandwich) -> tuple[Tensor, San
         roles = tuple(order.index(axis) for axis in _AXES[work.layout])
         for layout, axes in _AXES.items():
             if roles == axes and layout != work.layout:
-                return eri.permute(order), replace(work, layout=layout)
+                stored = device.permute(eri, order) if device.holds(eri) else eri.permute(order)
+                return stored, replace(work, layout=layout)
     return eri, work
 
 
@@ -115,9 +116,11 @@ def _choose(target: Target, lnc: int, work: Sandwich, dtype: torch.dtype, fused:
     return chosen if chosen.seconds < _gemm_seconds(target, lnc, work, dtype) + _WORTH_SECONDS else None
 
 
-def _split(tensor: Tensor, size: int, axis: int) -> list[Tensor]:
-    extent = tensor.shape[axis]
-    return [tensor] if size >= extent else [tensor.narrow(axis, *piece) for piece in pieces(extent, size)]
+def split(tensor: Tensor, size: int, axis: int) -> dict[int, Tensor]:
+    """Views of `size` along an axis, by their starts. On XLA even a slice of everything is an operation."""
+    if size >= tensor.shape[axis]:
+        return {0: tensor}
+    return {start: tensor.narrow(axis, start, count) for start, count in pieces(tensor.shape[axis], size)}
 
 
 def _join(parts: list[Tensor], axis: int) -> Tensor:

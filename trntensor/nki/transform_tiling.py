@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 from trntensor.nki import targets
 from trntensor.nki.targets import Target
@@ -142,14 +143,15 @@ def _rounds(target: Target, work: Sandwich, share: int) -> Iterator[_Round]:
     widths = [work.nn, *(width for width in (1024, 512, 256, 128) if width < work.nn)]
     vir_widths = [work.nvir, *(even_size(work.nvir, most, 2) for most in (512, 256, 128) if most < work.nvir)]
     for group in sorted({min(share, count) for count in (1, 2, 3, 4, 6, 8, 16, 32, 64)}):
-        for vir_width in vir_widths:
+        # The widest panels that fit, so C_vir is streamed only if it leaves no room for long runs of `eri`.
+        for vir_width, width in product(vir_widths, widths):
             held = m_tiles * work.nocc + n_tiles * work.nocc * group + 3 * vir_width
             held += n_tiles * vir_width * (1 if vir_width == work.nvir else 2)
-            for width in widths:
-                panel = m_tiles * width * (2 if packed and width < work.nn else 1)
-                batch = even_size(group, max(1, _PANEL_BYTES // (panel * size)))
-                if (held + 2 * batch * panel) * size + _SPARE_BYTES <= target.sbuf_bytes:
-                    yield _round(target, work, group, batch, width, vir_width)
+            panel = m_tiles * width * (2 if packed and width < work.nn else 1)
+            batch = even_size(group, max(1, _PANEL_BYTES // (panel * size)))
+            if (held + 2 * batch * panel) * size + _SPARE_BYTES <= target.sbuf_bytes:
+                yield _round(target, work, group, batch, width, vir_width)
+                if width >= min(work.nn, BANK):
                     break
 
 
@@ -188,7 +190,9 @@ def _round(target: Target, work: Sandwich, group: int, batch: int, width: int, v
     tensor = cycles / target.tensor_hz + row_tiles * multiplying + _HANDOVER_SECONDS
     ramp = batch * loading / panels + (coefficients if vir_width == work.nvir else 0.0)
     ramp += 3 * target.dma_latency_seconds + (row_tiles * multiplying if dma > tensor else storing)
-    return _Round((group, batch, width, vir_width), group, instructions, max(tensor, dma), ramp)
+    # Only one panel is sure to be loaded during the second product.
+    stalled = (group - batch / panels) * loading + row_tiles * multiplying
+    return _Round((group, batch, width, vir_width), group, instructions, max(tensor, dma, stalled), ramp)
 
 
 def _mnp_rounds(target: Target, work: Sandwich, share: int) -> Iterator[_Round]:

@@ -32,6 +32,8 @@ from trntensor.nki.kernels.mp2_energy_gaps import (
 )
 from trntensor.nki.kernels.tiles import BANK, PARTITIONS, ceil_div
 
+LONG_ROW = 64  # elements; a shorter instruction takes as long
+
 
 @dataclass(frozen=True)
 class Strip(nl.NKIObject):
@@ -53,6 +55,16 @@ class Scaled(nl.NKIObject):
     u_sbuf: nl.NkiTensor  # (rows, j, columns)
     v_sbuf: nl.NkiTensor  # (rows, j, mirrored), or None
     parts_sbuf: nl.NkiTensor  # (rows, direct | exchange, j, slots), for its sums
+
+
+@dataclass(frozen=True)
+class Terms(nl.NKIObject):
+    """`sums[a, j]` is to be the sum over b of `factor * data[a, j, b]`, or of its square."""
+
+    sums_sbuf: nl.NkiTensor
+    data_sbuf: nl.NkiTensor
+    square: bool
+    factor: float
 
 
 def cut_strips(rows: int, columns: int, triangle: bool, exchange: bool) -> list[Strip]:
@@ -87,9 +99,10 @@ def multiply_strip(
     multiply_tiles(u_psum, i_sbuf[0][:, 0, :, rows], moving_sbuf, depth)
     if strip.mirrored == 0:
         return [u_psum]
-    v_psum = nl.ndarray((strip.rows, 1, strip.mirrored), dtype=nl.float32, buffer=nl.psum)
+    v_psum = nl.ndarray((strip.rows, count, strip.mirrored), dtype=nl.float32, buffer=nl.psum)
     moving_sbuf = i_sbuf[len(i_sbuf) - 1][:, :, :, nl.ds(strip.column + strip.diagonal, strip.mirrored)]
-    multiply_tiles(v_psum, j_sbuf[len(j_sbuf) - 1][:, 0, :, rows], moving_sbuf, depth)
+    for j in range(count):
+        multiply_tiles(v_psum[:, j, :], j_sbuf[len(j_sbuf) - 1][:, skip + j, :, rows], moving_sbuf, depth)
     return [u_psum, v_psum]
 
 
@@ -117,37 +130,41 @@ def scale(
     return Scaled(strip, u_sbuf, v_sbuf, parts_sbuf)
 
 
-def sum_rows(dst_sbuf: nl.NkiTensor, data_sbuf: nl.NkiTensor, square: bool, factor: float) -> None:
-    """Set `dst[a, j]` to the sum over b of `factor * data[a, j, b]`, or of its square."""
-    op = nl.square if square else nl.copy
-    if data_sbuf.shape[1] == 1:
-        nisa.activation_reduce(
-            dst=floats(data_sbuf.shape),
-            op=op,
-            data=data_sbuf,
-            reduce_op=nl.add,
-            reduce_res=dst_sbuf,
-            scale=factor,
-        )
+def sum_rows(terms: Terms) -> None:
+    """The Scalar engine, which is the less busy, sums one j at a time. The Vector engine takes short rows."""
+    data_sbuf = terms.data_sbuf
+    rows, count, columns = data_sbuf.shape
+    op = nl.square if terms.square else nl.copy
+    if count == 1 or columns >= LONG_ROW:
+        for j in range(count):
+            nisa.activation_reduce(
+                dst=floats((rows, columns)),
+                op=op,
+                data=data_sbuf[:, j, :],
+                reduce_op=nl.add,
+                reduce_res=terms.sums_sbuf[:, nl.ds(j, 1)],
+                scale=terms.factor,
+            )
         return
     terms_sbuf = data_sbuf
-    if square or factor != 1.0:
+    if terms.square or terms.factor != 1.0:
         terms_sbuf = floats(data_sbuf.shape)
-        nisa.activation(dst=terms_sbuf, op=op, data=data_sbuf, scale=factor)
-    nisa.tensor_reduce(dst=dst_sbuf, op=nl.add, data=terms_sbuf, axis=2)
+        nisa.activation(dst=terms_sbuf, op=op, data=data_sbuf, scale=terms.factor)
+    nisa.tensor_reduce(dst=terms.sums_sbuf, op=nl.add, data=terms_sbuf, axis=2)
 
 
-def sum_strip(scaled: Scaled) -> None:
+def multiply_scaled(scaled: Scaled) -> list[Terms]:
+    """Return the terms of a strip's direct and exchange sums."""
     strip = scaled.strip
     u_sbuf = scaled.u_sbuf
     parts_sbuf = scaled.parts_sbuf
-    sum_rows(parts_sbuf[:, 0, :, 0], u_sbuf, True, 1.0)
+    terms = [Terms(parts_sbuf[:, 0, :, 0], u_sbuf, True, 1.0)]
     if strip.mirrored > 0:
-        sum_rows(parts_sbuf[:, 0, :, 1], scaled.v_sbuf, True, 1.0)
         cross_sbuf = floats(scaled.v_sbuf.shape)
         mirrored_sbuf = u_sbuf[:, :, nl.ds(strip.diagonal, strip.mirrored)]
         nisa.tensor_tensor(dst=cross_sbuf, data1=mirrored_sbuf, data2=scaled.v_sbuf, op=nl.multiply)
-        sum_rows(parts_sbuf[:, 1, :, 1], cross_sbuf, False, 2.0)
+        terms.append(Terms(parts_sbuf[:, 0, :, 1], scaled.v_sbuf, True, 1.0))
+        terms.append(Terms(parts_sbuf[:, 1, :, 1], cross_sbuf, False, 2.0))
     if strip.diagonal > 0:
         square_sbuf = u_sbuf[:, :, 0 : strip.diagonal]
         turned_psum = nl.ndarray(square_sbuf.shape, dtype=nl.float32, buffer=nl.psum)
@@ -155,7 +172,16 @@ def sum_strip(scaled: Scaled) -> None:
             nisa.nc_transpose(dst=turned_psum[:, j, :], data=square_sbuf[:, j, :], engine=nisa.engine.tensor)
         cross_sbuf = floats(square_sbuf.shape)
         nisa.tensor_tensor(dst=cross_sbuf, data1=square_sbuf, data2=turned_psum, op=nl.multiply)
-        sum_rows(parts_sbuf[:, 1, :, 0], cross_sbuf, False, 1.0)
+        terms.append(Terms(parts_sbuf[:, 1, :, 0], cross_sbuf, False, 1.0))
+    return terms
+
+
+def advance(scaled: list[Scaled], terms: list[Terms]) -> None:
+    """Move the strips in flight on by a stage. Engines run in order, so each is given only what is ready."""
+    while len(terms) > 0:
+        sum_rows(terms.pop())
+    if len(scaled) > 0:
+        terms.extend(multiply_scaled(scaled.pop()))
 
 
 def load_panels(panels: list[nl.NkiTensor], orbitals: slice, rows: slice) -> list[nl.NkiTensor]:
@@ -202,7 +228,7 @@ def total_energy(sums_sbuf: nl.NkiTensor, own: list[int], same_occupied: bool) -
     rows_sbuf = floats((1, ni))
     nisa.tensor_reduce(dst=rows_sbuf, op=nl.add, data=pairs_sbuf, axis=2)
     total_sbuf = floats((1, 1))
-    sum_rows(total_sbuf, rows_sbuf.expand_dim(1), False, 2.0 if same_occupied else 1.0)
+    sum_rows(Terms(total_sbuf, rows_sbuf.expand_dim(1), False, 2.0 if same_occupied else 1.0))
     return total_sbuf
 
 
@@ -227,7 +253,7 @@ def mp2_energy(
 
     Each `b_` is (occupied, naux, virtual) and each `eps_` (n, 1). With `exchange`, the blocks a and b are one
     (`same_virtual`), or else `b_ib` and `b_ja` are read too, and the sums cover both (a, b) and (b, a).
-    With `same_occupied`, only pairs j >= i are formed. `together` is 1 if a strip has mirrored columns.
+    With `same_occupied`, only pairs j >= i are formed. The rows of `together` pairs must fit a bank.
 
     The sums are (shares, i, direct | exchange, j) and the energy (cores, 1); add each over its first axis.
     Both are NaN if an orbital energy is not finite, or a gap is out of range.
@@ -266,8 +292,8 @@ def mp2_energy(
     nisa.memset(dst=parts_sbuf, value=0.0)
     parts_sbuf = parts_sbuf.reshape((PARTITIONS, len(own), 2, nj, slots * max(1, len(strips))))
 
-    # A strip is summed after the next one's matmuls are queued, or its transposes would stall them.
-    waiting: list[Scaled] = []
+    scaled: list[Scaled] = []
+    terms: list[Terms] = []
     for first in range(0, len(own) if len(strips) > 0 else 0, resident):
         i_sbuf: list[list[nl.NkiTensor]] = []
         for j in range(own[first] if same_occupied else 0, nj, together):
@@ -301,13 +327,12 @@ def mp2_energy(
                             columns_sbuf[0 : strip.rows, strip.row // PARTITIONS, nl.ds(i, 1)],
                             refine,
                         )
-                        if len(waiting) > 0:
-                            sum_strip(waiting.pop())
+                        advance(scaled, terms)
                         pairs = nl.ds(j + skip, count - skip)
                         slots_sbuf = parts_sbuf[0 : strip.rows, local, :, pairs, nl.ds(index * slots, slots)]
-                        waiting.append(scale(strip, products, roots_sbuf, slots_sbuf))
-    if len(waiting) > 0:
-        sum_strip(waiting.pop())
+                        scaled.append(scale(strip, products, roots_sbuf, slots_sbuf))
+    advance(scaled, terms)
+    advance(scaled, terms)
 
     # The denominators are negative, and refined roots are -2 times too large.
     sums_sbuf = sum_partitions(parts_sbuf, one_or_nan(valid_sbuf), -0.25 if refine else -1.0)
