@@ -42,7 +42,44 @@ _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in nam
 
 __all__ = sorted(_MODULE_OF)
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from trntensor import nki as nki
+    from trntensor import pyscf as pyscf
+    from trntensor.chemistry.energy import mp2_energy as mp2_energy
+    from trntensor.chemistry.energy import mp2_pair_energies as mp2_pair_energies
+    from trntensor.chemistry.transform import ao_to_mo_transform as ao_to_mo_transform
+    from trntensor.contract.einsum import einsum as einsum
+    from trntensor.contract.multi import multi_einsum as multi_einsum
+    from trntensor.contract.planning import ContractionPlan as ContractionPlan
+    from trntensor.contract.planning import clear_plan_cache as clear_plan_cache
+    from trntensor.contract.planning import estimate_flops as estimate_flops
+    from trntensor.contract.planning import plan_cache_info as plan_cache_info
+    from trntensor.contract.planning import plan_contraction as plan_contraction
+    from trntensor.decompose import CPResult as CPResult
+    from trntensor.decompose import TTResult as TTResult
+    from trntensor.decompose import TuckerResult as TuckerResult
+    from trntensor.decompose import cp_decompose as cp_decompose
+    from trntensor.decompose import cp_reconstruct as cp_reconstruct
+    from trntensor.decompose import tt_decompose as tt_decompose
+    from trntensor.decompose import tt_reconstruct as tt_reconstruct
+    from trntensor.decompose import tucker_decompose as tucker_decompose
+    from trntensor.decompose import tucker_reconstruct as tucker_reconstruct
+    from trntensor.errors import BackendError as BackendError
+    from trntensor.errors import EinsumError as EinsumError
+    from trntensor.errors import MemoryLimitError as MemoryLimitError
+    from trntensor.fusion import CaptureError as CaptureError
+    from trntensor.fusion import capture as capture
+    from trntensor.nki.backend import get_backend as get_backend
+    from trntensor.nki.backend import set_backend as set_backend
+    from trntensor.nki.backend import use_backend as use_backend
+    from trntensor.nki.sdk import HAS_NKI as HAS_NKI
+    from trntensor.runtime.residency import from_device as from_device
+    from trntensor.runtime.residency import from_xla as from_xla
+    from trntensor.runtime.residency import to_device as to_device
+    from trntensor.runtime.residency import to_xla as to_xla
+    from trntensor.runtime.workspace import release_workspace as release_workspace
+    from trntensor.runtime.workspace import workspace_info as workspace_info
+else:
 
     def __getattr__(name: str) -> Any:
         if name in ("nki", "pyscf"):

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from trntensor.plan.build import build_tree
 from trntensor.plan.cuts import Unroll, cuts_by_hand
 from trntensor.plan.parse import Subscripts, parse, quote
 from trntensor.plan.paths import Optimize, find_path
-from trntensor.plan.records import Shape
+from trntensor.plan.records import Program, Shape
 from trntensor.plan.sandwich import find_sandwich
 from trntensor.plan.schedule import Footprint, Schedule
 from trntensor.plan.slicing import slice_to_fit
@@ -53,6 +54,11 @@ class Entry:
         self.used = 0  # the clock at its last use
         self.shortcuts: list[Hashable] = []
         self._bound: dict[Hashable, Any] = {}
+
+    @cached_property
+    def program(self) -> Program:
+        """The steps, unsliced, with no thought for layout."""
+        return build_tree(self.equation, self.path).program(self.equation.extents, self.equation.labels)
 
     def bound(self, key: Hashable, make: Callable[[], T]) -> T:
         found = self._bound.get(key)

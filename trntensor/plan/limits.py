@@ -21,7 +21,7 @@ def parse_bytes(amount: object) -> int:
         count = float(amount)
     if not 1 <= count < math.inf:
         raise EinsumError(
-            f'memory_limit must be a positive number of bytes, or text such as "2GiB" or "500MB", not {amount!r}'
+            f'memory_limit must be a positive number of bytes, or text such as "2GiB", not {amount!r}'
         )
     return int(count)
 

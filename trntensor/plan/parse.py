@@ -81,7 +81,7 @@ def _read_term(text: str, owner: str) -> Term:
                 raise EinsumError(f"the subscripts of {owner} have a stray {character!r}; write '->' once")
             if character not in string.ascii_letters:
                 raise EinsumError(
-                    f"{character!r} in the subscripts of {owner} is not a label: use the letters a-z and A-Z, "
+                    f"{character!r} in the subscripts of {owner} is not a label: use a-z and A-Z, "
                     "or the interleaved form for other labels"
                 )
             labels.append(character)

@@ -94,6 +94,6 @@ def _named_search(name: str) -> Any:
         return paths.get_path_fn(name)
     except KeyError:
         raise EinsumError(
-            f'optimize={name!r} names no search: use "auto", "greedy", "optimal" or one that opt_einsum knows, '
-            'such as "dp" or "random-greedy"'
+            f'optimize={name!r} names no search: use "auto", "greedy", "optimal" or one that '
+            'opt_einsum knows, such as "dp" or "random-greedy"'
         ) from None

@@ -5,6 +5,7 @@ import heapq
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trntensor.errors import EinsumError
+from trntensor.nki.device import is_resident
 
 _WIDE = (torch.float64, torch.complex128, torch.int64)
 
@@ -24,18 +26,23 @@ class Team:
     rank: int = 0
     size: int = 1
 
-    def share(self, costs: Sequence[float]) -> list[int]:
-        """Return this rank's tasks, in order. Each task, dearest first, goes to the least loaded rank."""
-        if self.size == 1:
-            return list(range(len(costs)))
+    def deal(self, costs: Sequence[float]) -> list[int]:
+        """Return each task's rank. Each task, dearest first, goes to the rank with the least load."""
         loads = [(0.0, rank) for rank in range(self.size)]
-        mine = []
-        for task in sorted(range(len(costs)), key=lambda task: -costs[task]):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + costs[task], rank))
-            if rank == self.rank:
-                mine.append(task)
-        return sorted(mine)
+        owners = [0] * len(costs)
+        for cost, equal in groupby(
+            sorted(range(len(costs)), key=lambda task: -costs[task]), costs.__getitem__
+        ):
+            tasks = list(equal)
+            ranks = [heapq.heapreplace(loads, (loads[0][0] + cost, loads[0][1]))[1] for _ in tasks]
+            # Neighbours stay together where they can, since they tend to share work.
+            for task, rank in zip(tasks, sorted(ranks), strict=True):
+                owners[task] = rank
+        return owners
+
+    def share(self, costs: Sequence[float]) -> list[int]:
+        """Return this rank's tasks, in order."""
+        return [task for task, owner in enumerate(self.deal(costs)) if owner == self.rank]
 
     def total(self, tensor: Tensor) -> Tensor:
         """Return the sum over ranks. Every rank then computes the same loss, so the gradient just passes."""
@@ -56,9 +63,18 @@ class Team:
             dtype = torch.int64  # sums wrap to the same values, and every backend has it
         if dtype in _WIDE and place.type not in ("cpu", "cuda"):
             return tensor.copy_(self.gather(tensor.to(dtype)).sum(0))  # Trainium would add in float32
-        sent = tensor.to(place, dtype).contiguous()
+        sent = (tensor.cpu() if place.type == "cpu" else tensor.to(place)).to(dtype).contiguous()
         dist.all_reduce(sent, group=self.group)
         return tensor if sent is tensor else tensor.copy_(sent)
+
+    def broadcast(self, tensor: Tensor, owner: int) -> Tensor:
+        """Return the contiguous tensor of rank `owner`. Elsewhere the argument may be overwritten."""
+        place = self._place(tensor)
+        if is_resident(tensor) and place.type == "cpu":
+            return tensor.copy_(self.broadcast(tensor.cpu(), owner))
+        sent = tensor.view(-1).view(torch.uint8).to(place)  # as bytes, which every backend carries unchanged
+        dist.broadcast(sent, dist.get_global_rank(self.group, owner), group=self.group)
+        return sent.to(tensor.device).view(tensor.dtype).view(tensor.shape)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Return every rank's tensor, bit for bit, stacked on the host. Elements are 4 bytes or wider."""
@@ -85,8 +101,8 @@ def find_team(distributed: object) -> Team:
             return Team(dist.group.WORLD, dist.get_rank(), dist.get_world_size())
         if os.environ.get("WORLD_SIZE", "1") != "1":
             raise EinsumError(
-                f"distributed=True with WORLD_SIZE={os.environ['WORLD_SIZE']}, but there is no process group: "
-                "call torch.distributed.init_process_group first"
+                f"distributed=True with WORLD_SIZE={os.environ['WORLD_SIZE']}, but there is no process "
+                "group: call torch.distributed.init_process_group first"
             )
         return Team()
     if not (dist.is_available() and isinstance(distributed, dist.ProcessGroup)):
@@ -97,14 +113,14 @@ def find_team(distributed: object) -> Team:
 
 
 def join(distributed: object, fingerprint: object) -> Team:
-    """Return the team once all its ranks have shown the same `fingerprint`, by its repr. If not, all raise."""
+    """Return the team once its ranks have shown the same `fingerprint`, by its repr. If not, all raise."""
     team = find_team(distributed)
     if team.size > 1:
         digest = hashlib.sha256(repr(fingerprint).encode()).digest()
         digests = team.gather(torch.tensor(list(digest[:16]), dtype=torch.int32, device="cpu"))
         if others := [rank for rank in range(team.size) if not torch.equal(digests[rank], digests[0])]:
             raise EinsumError(
-                f"the ranks do not hold the same plan: rank(s) {', '.join(map(str, others))} differ from rank 0. "
+                f"the ranks do not hold the same plan: rank(s) {others} differ from rank 0. "
                 f"Every rank must pass the same shapes, dtypes and options. Rank {team.rank} has "
                 f"{repr(fingerprint)[:400]}"
             )

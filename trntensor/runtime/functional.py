@@ -17,7 +17,7 @@ _INTEGER_BLOCK = 2**24  # products held at once, where a device has no integer G
 
 @lru_cache(maxsize=4096)
 def bind_step(step: Step, integer: bool = False) -> Function:
-    """Return a function of a contraction step's operands, with every operation that it does not need left out.
+    """Return a function of a contraction step's operands, which does no operation that it need not.
 
     `integer` says that the operands are integers on a device, where torch has no GEMM for them.
     """

@@ -60,12 +60,10 @@ def run_nest(lowering: Lowering, a: Tensor, b: Tensor, c: Tensor, alpha: complex
             views = []
             for side, (tensor, buffer, geometry) in enumerate(zip(tensors, buffers, sides, strict=True)):
                 views.append(buffer.as_strided(*geometry.operand, offsets[side] if buffer is tensor else 0))
-                if side != C and geometry.packed and geometry.source:
-                    if holding[side] != (block := (offsets[side], geometry.source)):
-                        holding[side] = block
-                        buffer.as_strided(*geometry.packed).copy_(
-                            tensor.as_strided(*geometry.source, block[0])
-                        )
+                block = offsets[side], geometry.source
+                if side != C and geometry.packed and geometry.source and holding[side] != block:
+                    holding[side] = block
+                    buffer.as_strided(*geometry.packed).copy_(tensor.as_strided(*geometry.source, block[0]))
 
             packed, source = sides[C].packed, sides[C].source
             if packed is None or source is None:

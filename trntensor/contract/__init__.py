@@ -1,0 +1,1 @@
+"""The public contraction calls: they validate once, plan through the cache and choose an executor."""

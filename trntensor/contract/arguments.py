@@ -1,0 +1,183 @@
+"""Reading an einsum call: its two forms, its operands and its options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Complex, Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trntensor.errors import CastingError, EinsumError
+from trntensor.plan.cache import Request
+from trntensor.plan.cuts import Unroll, read_unroll
+from trntensor.plan.limits import parse_bytes
+from trntensor.plan.parse import Derived, Subscripts, Term, Terms, parse, quote
+from trntensor.plan.paths import Optimize, read_optimize
+from trntensor.plan.records import Shape
+from trntensor.runtime.distributed import find_team
+from trntensor.runtime.operands import is_stored
+
+PRECISIONS = ("fast", "kahan", "dd")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that decide how a contraction is computed, checked."""
+
+    precision: str = "fast"
+    optimize: Optimize = "auto"
+    limit_bytes: int | None = None
+    unroll: Unroll = ()
+    checkpoint: bool = False
+    distributed: Any = False
+
+    @staticmethod
+    def read(
+        precision: Any = "fast",
+        optimize: Any = "auto",
+        memory_limit: Any = None,
+        unroll: Any = None,
+        checkpoint: Any = False,
+        distributed: Any = False,
+    ) -> "Options":
+        if not isinstance(precision, str) or precision not in PRECISIONS:
+            raise EinsumError(f'precision must be "fast", "kahan" or "dd", not {precision!r}')
+        limit_bytes = None if memory_limit is None else parse_bytes(memory_limit)
+        return Options(
+            precision,
+            read_optimize(optimize),
+            limit_bytes,
+            read_unroll(unroll),
+            bool(checkpoint),
+            distributed,
+        )
+
+    def request(self, subscripts: Subscripts, shapes: tuple[Shape, ...]) -> Request:
+        ranks = find_team(self.distributed).size
+        return Request(
+            subscripts, shapes, self.precision, self.optimize, self.limit_bytes, self.unroll, ranks
+        )
+
+
+def split_arguments(args: Sequence[Any]) -> tuple[Subscripts, tuple[Any, ...]]:
+    """Return the subscripts and the operands of a call in either form."""
+    if not args:
+        raise EinsumError("einsum needs subscripts and at least one operand")
+    first, *rest = args
+    if isinstance(first, bytes):
+        first = first.decode("latin-1")
+    if isinstance(first, Terms):
+        return first, tuple(rest)
+    if isinstance(first, str):
+        if len(rest) == 1 and isinstance(rest[0], list | tuple) and rest[0]:
+            several = "," in first and all(map(_has_axes, rest[0]))
+            if several or all(isinstance(item, Tensor) for item in rest[0]):
+                rest = list(rest[0])
+        return str(first), tuple(rest)
+    if not rest:
+        raise EinsumError(
+            f"einsum takes a string of subscripts, or operands that are each followed by a list of labels; "
+            f"it was given one {type(first).__name__}"
+        )
+    pairs = len(args) // 2
+    inputs = tuple(_labels(args[2 * number + 1], f"operand {number}") for number in range(pairs))
+    output = _labels(args[-1], "the output") if len(args) % 2 else None
+    return Terms(inputs, output), tuple(args[0 : 2 * pairs : 2])
+
+
+def _has_axes(item: object) -> bool:
+    return hasattr(item, "shape") or hasattr(item, "as_network")
+
+
+def _labels(sublist: Any, owner: str) -> Term:
+    labels = sublist.tolist() if isinstance(sublist, np.ndarray | Tensor) else sublist
+    try:
+        term = tuple(label.item() if isinstance(label, np.generic | Tensor) else label for label in labels)
+        hash(term)
+    except TypeError:
+        raise CastingError(
+            f"einsum's first argument is not a string, so the labels of {owner} must follow as a list of "
+            f"hashable values, not {sublist!r}"
+        ) from None
+    return term
+
+
+def is_scalar_like(operand: object) -> bool:
+    """Whether an operand is a number or a nested list, which beside tensors does not widen the dtype."""
+    return isinstance(operand, int | float | complex | np.generic | list | tuple)
+
+
+def adopt(subscripts: Subscripts, number: int, operand: Any) -> Any:
+    """Return an operand as a tensor, a plain array or a stored operand."""
+    if isinstance(operand, Tensor):
+        if operand.layout != torch.strided or operand.is_nested or operand.is_quantized:
+            raise EinsumError(f"{quote(subscripts)}: operand {number} is not a dense tensor of numbers")
+        return operand
+    if type(operand) is not np.ndarray and not is_stored(operand):
+        if np.ma.is_masked(operand):
+            raise EinsumError(
+                f"{quote(subscripts)}: operand {number} has masked entries, which would be used as if they "
+                "were not: pass its .filled(0)"
+            )
+        try:
+            array = np.asarray(operand)
+        except ValueError as error:
+            raise EinsumError(f"{quote(subscripts)}: operand {number} is not an array: {error}") from None
+        if operand is None or isinstance(operand, dict | set):
+            raise CastingError(
+                f"{quote(subscripts)}: operand {number} is {type(operand).__name__}, not an array"
+            )
+        operand = array
+    if operand.dtype.kind not in "biufcO":
+        raise CastingError(
+            f"{quote(subscripts)}: operand {number} has dtype {operand.dtype}, which is not numeric"
+        )
+    return operand
+
+
+def expand_networks(subscripts: Subscripts, operands: Sequence[Any]) -> tuple[Subscripts, Sequence[Any]]:
+    """Replace each decomposition among the operands by its factors."""
+    networks = {
+        n: operand.as_network() for n, operand in enumerate(operands) if hasattr(operand, "as_network")
+    }
+    if not networks:
+        return subscripts, operands
+    shapes = []
+    for number, operand in enumerate(operands):
+        if number in networks:
+            tensors, terms, output = networks[number]
+            inner = parse(Terms(tuple(terms), tuple(output)), tuple(map(shape_of, tensors)))
+            shapes.append(inner.shape(inner.output))
+        else:
+            shapes.append(shape_of(operand))
+    equation = parse(subscripts, tuple(shapes))
+    inputs: list[Term] = []
+    expanded = []
+    for number, (operand, term) in enumerate(zip(operands, equation.inputs, strict=True)):
+        tensors, terms, output = networks.get(number, ((operand,), (range(len(term)),), range(len(term))))
+        outer = {own: equation.labels[index] for own, index in zip(output, term, strict=True)}
+        inputs += [tuple(outer.get(own, Derived(f"r{number}.{own}")) for own in each) for each in terms]
+        expanded += tensors
+    return Terms(tuple(inputs), tuple(equation.labels[index] for index in equation.output)), expanded
+
+
+def shape_of(operand: Any) -> Shape:
+    return tuple(map(int, operand.shape if hasattr(operand, "shape") else np.shape(operand)))
+
+
+def read_factor(name: str, value: Any) -> complex:
+    """Return `alpha` or `beta` as the plainest Python number of that value."""
+    if isinstance(value, Tensor | np.ndarray | np.generic) and value.ndim == 0:
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise EinsumError(f"{name} requires a gradient: pass it as an operand with an empty term instead")
+        value = value.item()
+    if isinstance(value, Integral):
+        return int(value)
+    if not isinstance(value, Complex):
+        raise CastingError(f"{name} must be a number, not {type(value).__name__}")
+    value = complex(value)
+    if value.imag:
+        return value
+    return int(value.real) if value.real.is_integer() and abs(value.real) <= 2**53 else value.real

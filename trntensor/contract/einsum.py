@@ -1,0 +1,121 @@
+"""`trntensor.einsum`."""
+
+from operator import is_
+from typing import Any
+
+import torch
+from torch._C import _has_torch_function, _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function
+
+from trntensor.contract.arguments import Options, split_arguments
+from trntensor.contract.call import perform, prepare
+from trntensor.contract.compiled import in_graph
+from trntensor.contract.shortcut import make_shortcut
+from trntensor.nki.backend import get_backend
+from trntensor.plan.cache import add_shortcut, clock, shortcuts
+
+
+def einsum(
+    *args: Any,
+    alpha: Any = 1,
+    beta: Any = 0,
+    out: Any = None,
+    dtype: Any = None,
+    precision: str = "fast",
+    optimize: Any = "auto",
+    memory_limit: int | str | None = None,
+    unroll: Any = None,
+    checkpoint: bool = False,
+    distributed: Any = False,
+    order: str | None = None,
+    casting: str | None = None,
+) -> Any:
+    """Contract operands, as `numpy.einsum` and `torch.einsum` do, along a cached plan.
+
+    Call it as `einsum(subscripts, *operands)`, or interleaved as `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+    Arrays give an array, and any tensor gives a tensor. The result's strides are free unless `order` is given.
+
+    Args:
+        alpha, beta, out: The result is `alpha * contraction + beta * out`, written into `out` if given.
+        dtype: The dtype to compute in and to return: torch's, NumPy's, "bf16", "fp16", "f32" or "f64".
+        precision: "fast", "kahan" (through float64) or "dd" (as if in twice the precision).
+        optimize: "auto", "greedy", "optimal", a bool, a path, or an opt_einsum or cotengra optimiser.
+        memory_limit: Bytes, or text such as "2GiB", for all that the call allocates apart from its result.
+        unroll: Slices by hand, as `{"k": 256}` or `{"k": [slice(0, 10), slice(10, None)]}`.
+        checkpoint: Keep no intermediates for the backward pass, which then keeps to the limit too.
+        distributed: True or a process group, to deal the slices out over torch.distributed.
+        order, casting: As in NumPy.
+
+    Raises:
+        EinsumError: The subscripts, shapes or options are wrong. It is a ValueError and a RuntimeError.
+        MemoryLimitError: No slicing fits.
+        BackendError: The backend cannot do the work without narrowing it.
+    """
+    is_plain = (
+        out is None
+        and memory_limit is None
+        and unroll is None
+        and order is None
+        and casting is None
+        and distributed is False
+        and checkpoint is False
+        and precision == "fast"
+        and type(beta) is int
+        and not beta
+    )
+    key = None
+    if is_dynamo_compiling():
+        if is_plain and args and isinstance(alpha, int | float):
+            result = in_graph(args[0], args[1:], optimize, dtype)
+            if result is not None and (alpha == 1 or result.is_floating_point() or result.is_complex()):
+                return result if alpha == 1 else result * alpha
+    elif (
+        is_plain
+        and dtype is None
+        and type(alpha) is int
+        and alpha == 1
+        and (optimize == "auto" or optimize is True)
+        and args
+        and type(args[0]) is str
+        and not (_is_any_autocast_enabled() or _has_torch_function(args))
+    ):
+        operands = args[1:]
+        try:
+            key = (args[0], get_backend(), *[(type(x), x.shape, x.dtype, x.device) for x in operands])
+            found = shortcuts.get(key)
+        except (AttributeError, TypeError, RuntimeError):  # a scalar or a list; a symbolic or nested shape
+            key = found = None
+        if found is not None:
+            found[0].used = next(clock)
+            return found[1](*operands)
+
+    options = {
+        "alpha": alpha,
+        "beta": beta,
+        "out": out,
+        "dtype": dtype,
+        "precision": precision,
+        "optimize": optimize,
+        "memory_limit": memory_limit,
+        "unroll": unroll,
+        "checkpoint": checkpoint,
+        "distributed": distributed,
+        "order": order,
+        "casting": casting,
+    }
+    return (torch.compiler.disable(_general) if is_dynamo_compiling() else _general)(args, options, key)
+
+
+def _general(args: tuple[Any, ...], given: dict[str, Any], key: Any) -> Any:
+    subscripts, operands = split_arguments(args)
+    watched = (*operands, given["out"])
+    if _has_torch_function(watched):
+        return handle_torch_function(einsum, watched, *args, **given)
+    update = [given.pop(name) for name in ("alpha", "beta", "out", "dtype", "order", "casting")]
+    call = prepare(subscripts, operands, Options.read(**given), *update)
+    result = perform(call)
+    is_as_given = len(call.operands) == len(operands) and all(map(is_, call.operands, operands))
+    if key is not None and is_as_given and (shortcut := make_shortcut(call)) is not None:
+        add_shortcut(key, call.entry, shortcut)
+    return result
