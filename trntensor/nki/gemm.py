@@ -1,5 +1,6 @@
 """Run any pairwise contraction on the device's NKI kernels."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 from math import prod
@@ -140,32 +141,42 @@ def _run(
     piece, lowering = chosen.piece, chosen.lowering
     summed = tuple(index for index in sources[0].term if index not in order)
     shape = piece.shape(order)
-    # The last piece of an output index steps back to be as long as the others.
-    corners = [
-        [min(start, whole - part) for start in range(0, whole, part)]
-        for whole, part in zip(equation.shape(order), shape, strict=True)
-    ]
     terms = list(product(*(range(0, equation.extents[index], piece.extents[index]) for index in summed)))
-    result = None
-    for corner in product(*corners):
-        starts = dict(zip(order, corner, strict=True))
+
+    def summed_up(starts: dict[int, int]) -> Tensor:
         total = sources[2].piece(piece, starts, lowering.repacks[2]) if len(sources) == 3 else None
-        for term in terms:
-            starts.update(zip(summed, term, strict=True))
-            a, b = (sources[side].piece(piece, starts, lowering.repacks[side]) for side in (0, 1))
-            weight = beta if term is terms[0] else 1.0
-            name = dtype_name(dtype if term is terms[-1] else torch.float32)
+        for number, term in enumerate(terms):
+            corner = starts | dict(zip(summed, term, strict=True))
+            a, b = (sources[side].piece(piece, corner, lowering.repacks[side]) for side in (0, 1))
+            weight = beta if number == 0 else 1.0
+            name = dtype_name(dtype if number == len(terms) - 1 else torch.float32)
             operands = (b, a) if lowering.tiling.swaps else (a, b)
             leading = (*operands, total, alpha, weight, _kernel_shape(shape), name)
             total = _launch(device, lowering.tiling, leading, (0, 1, 2))
         assert total is not None
-        if shape == equation.shape(order):
-            return _shaped(total, shape)
-        if result is None:
-            result = total.new_empty(equation.shape(order))
-        result[_slices(list(corner), shape)] = _shaped(total, shape)
-    assert result is not None
-    return result
+        return _shaped(total, shape)
+
+    return _joined(summed_up, order, equation.shape(order), shape, {})
+
+
+def _joined(
+    compute: Callable[[dict[int, int]], Tensor],
+    order: Indices,
+    whole: Shape,
+    shape: Shape,
+    starts: dict[int, int],
+) -> Tensor:
+    """Concatenate the pieces of the result whose first indices begin at `starts`."""
+    axis = len(starts)
+    if axis == len(order):
+        return compute(starts)
+    parts = []
+    for start in range(0, whole[axis], shape[axis]):
+        # The last piece steps back to be as long as the others, and so needs no kernel of its own.
+        overlap = max(0, start + shape[axis] - whole[axis])
+        part = _joined(compute, order, whole, shape, starts | {order[axis]: start - overlap})
+        parts.append(part.narrow(axis, overlap, shape[axis] - overlap) if overlap else part)
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _repacked(device: Device, tensor: Tensor, piece: Equation, repack: Repack) -> Tensor:

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from math import prod
 
 from trntensor.nki.targets import Target, dma_seconds
-from trntensor.nki.tiling import ceil_div
+from trntensor.nki.tiling import MAX_INSTRUCTIONS, ceil_div
 from trntensor.plan.nest import Loop
 
 # A Vector or Scalar instruction that is short, or waits on the one before it, takes this much longer.
 SETUP_CYCLES = 100
+STORE_INSTRUCTIONS = 4  # scale, load the addend, add it, store
+# The compiler needs room to place tiles of unequal sizes.
+SBUF_SHARE = 0.92
 # Of two tilings that are equally fast, the shorter program compiles sooner and is cut into fewer launches.
 TIE_SECONDS = 2e-9
+# A program too long for one launch pays about this much for the copies that cut and join its pieces.
+_CUT_FACTOR = 1.1
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class Tiling:
 
     @property
     def score(self) -> float:
-        return self.seconds + TIE_SECONDS * self.instructions
+        cutting = _CUT_FACTOR if self.instructions >= MAX_INSTRUCTIONS else 1
+        return self.seconds * cutting + TIE_SECONDS * self.instructions
 
 
 def core_load(lnc: int, counts: Sequence[int], loops: Sequence[Loop]) -> tuple[int, int]:

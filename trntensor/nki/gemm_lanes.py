@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import prod
 
-from trntensor.nki.gemm_job import SETUP_CYCLES, Job, Tiling, core_load
+from trntensor.nki.gemm_job import SBUF_SHARE, SETUP_CYCLES, STORE_INSTRUCTIONS, Job, Tiling, core_load
 from trntensor.nki.tiling import BANK, PARTITIONS, ceil_div
 from trntensor.plan.nest import Loop
 
 _BOX_AXES = 4  # a DMA has five axes, and the first is the partitions
 _ENGINE_AXES = 3
 _LANES_TRIED = 4
-_SBUF_SHARE = 0.92
 
 
 def product_floor_seconds(job: Job, multiply_adds: int) -> float:
@@ -65,7 +64,7 @@ def _tiling(
     (a, a_run), (b, b_run), (c, c_run) = (_footprint(loops, sizes, tensor) for tensor in range(3))
     # Operands are loaded a box ahead, and a result leaves while the next is made. A sum also needs its
     # running total and its addend.
-    if 4 * (2 * (a + b) + box + 4 * c if multiplies else 4 * box) > target.sbuf_bytes * _SBUF_SHARE:
+    if 4 * (2 * (a + b) + box + 4 * c if multiplies else 4 * box) > target.sbuf_bytes * SBUF_SHARE:
         return None
     if box >= 2**15:  # an engine's strides are int16
         return None
@@ -86,7 +85,7 @@ def _tiling(
         fetch += job.transfer_seconds(lanes, b, b_run, 4)
         cycles = 2 * box + (box if box > c else 0) + (2 * c if terms > 1 else 0) + (parts + 2) * SETUP_CYCLES
         across = 2 + 2 * ceil_div(c, BANK) if loops[lane].role == "k" else 0
-        instructions = boxes * (4 + parts) + outputs * (4 + across) + 1
+        instructions = boxes * (4 + parts) + outputs * (STORE_INSTRUCTIONS + across) + 1
     else:
         cycles = box + parts * SETUP_CYCLES
         instructions = boxes * (2 + parts)

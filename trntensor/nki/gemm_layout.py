@@ -17,6 +17,7 @@ from trntensor.plan.nest import Loop, contiguous_strides, fold, nest
 from trntensor.plan.records import Equation, Indices, Step
 
 _NESTS_TUNED = 3
+_TUNING_GAIN = 1.3  # about the most by which tuning beats the rough tiling
 # `permute` needs one long index to spread over the partitions. With many short ones, as in a network of
 # qubits, it falls this far behind a plain copy, and the pass is left to torch's own permute on the device.
 _SLOWEST_PERMUTE = 16
@@ -96,8 +97,9 @@ class _Search:
         ]
         ranked.sort(key=lambda entry: self.score(entry[0]))
         found = [] if best is None else [best]
-        for _, layout, loops in ranked[:_NESTS_TUNED]:
-            found.append(self.lowering(layout, gemm_matmul.best_tiling(self.job, loops)))
+        for rough, layout, loops in ranked[:_NESTS_TUNED]:
+            if not found or self.score(rough) < _TUNING_GAIN * min(map(self.score, found)):
+                found.append(self.lowering(layout, gemm_matmul.best_tiling(self.job, loops)))
         best = min(found, key=self.score)
 
         floor = max(self.floor_seconds, gemm_lanes.product_floor_seconds(self.job, self.multiply_adds))

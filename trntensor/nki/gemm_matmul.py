@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 
-from trntensor.nki.gemm_job import SETUP_CYCLES, Job, Tiling, core_load
+from trntensor.nki.gemm_job import SBUF_SHARE, SETUP_CYCLES, STORE_INSTRUCTIONS, Job, Tiling, core_load
 from trntensor.nki.targets import matmul_cycles, transpose_cycles
-from trntensor.nki.tiling import BANK, PARTITIONS, ceil_div, even_size, transpose_instructions
+from trntensor.nki.tiling import BANK, PARTITIONS, ceil_div, even_size, round_up, transpose_instructions
 from trntensor.plan.nest import Loop
 from trntensor.plan.records import Role
 
@@ -14,8 +15,7 @@ _MOST_ROWS = (128, 256, 512, 1024, 1536, 2048, 4096)
 _MOST_COLUMNS = (256, 512, 1024, 1536, 2048, 4096)
 _MOST_DEPTH = (128, 256, 512, 1024, 2048, 4096)
 _MOST_AHEAD = 6
-# The compiler needs room to place tiles of unequal sizes.
-_SBUF_SHARE = 0.92
+_FRICTION = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,41 @@ class Nest:
     loops: tuple[Loop, ...]
     m_axis: int
     swaps: bool
+    turns: tuple[bool, bool]  # whether each operand's rows run along k, so that it is transposed on chip
 
 
 @dataclass(frozen=True)
 class _Panel:
     """What it takes to bring one operand's part of a block to the Tensor engine."""
 
-    turn: bool
     loaded_bytes: int  # in each partition, as are the ready bytes
     ready_bytes: int
     dma_seconds: float
     tensor_cycles: int
     copy_cycles: int
     instructions: int
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What the busier core does."""
+
+    rows: int  # of a block, as are the columns and the depth
+    columns: int
+    depth: int
+    together: int  # the row tiles that one DMA stores
+    outputs: int
+    terms: int
+    loads: Sequence[tuple[_Panel, int]]  # each operand's panel, and how often it is loaded
+    ahead: int
+
+    @property
+    def instructions(self) -> int:
+        row_tiles = ceil_div(self.rows, PARTITIONS)
+        banks = self.outputs * self.terms * row_tiles * ceil_div(self.columns, BANK)
+        stores = self.outputs * (row_tiles if self.together == 1 else 2)
+        loads = sum(panel.instructions * count for panel, count in self.loads)
+        return loads + banks * (ceil_div(self.depth, PARTITIONS) + 1) + stores * STORE_INSTRUCTIONS + 1
 
 
 def nests(loops: Sequence[Loop]) -> Iterator[Nest]:
@@ -51,29 +73,30 @@ def nests(loops: Sequence[Loop]) -> Iterator[Nest]:
             rest = [loop for loop in these if loop not in (m, n, k)]
             outer = [loop for loop in rest if loop.role != "k"]
             summed = [loop for loop in rest if loop.role == "k"]
-            yield Nest((*outer, m, n, *summed, k), len(outer), swaps)
+            turns = (k.strides[0] == 1, k.strides[1] == 1)
+            yield Nest((*outer, m, n, *summed, k), len(outer), swaps, turns)
 
 
 def rough_tiling(job: Job, nest: Nest) -> Tiling:
     """A tiling that always fits, good enough to rank nests by."""
-    m, n, k = _extents(nest)
+    tiler = _Tiler(job, nest)
+    m, n, k = tiler.m.extent, tiler.n.extent, tiler.k.extent
     rows = even_size(m, max(PARTITIONS, min(1024, ceil_div(m, job.lnc))), PARTITIONS)
-    tiling = _tiling(job, nest, rows, even_size(n, 1024, PARTITIONS), even_size(k, 512, PARTITIONS), False)
-    assert tiling is not None
-    return tiling
+    columns = even_size(n, 1024, PARTITIONS)
+    depth = even_size(k, 2048 if max(rows, columns) <= PARTITIONS else 512, PARTITIONS)
+    return min(tiler.tilings(rows, columns, depth), key=lambda tiling: tiling.score)
 
 
 def best_tiling(job: Job, nest: Nest) -> Tiling:
-    m, n, k = _extents(nest)
+    tiler = _Tiler(job, nest)
     blocks = product(
-        _sizes(m, _MOST_ROWS, job.lnc), _sizes(n, _MOST_COLUMNS, job.lnc), _sizes(k, _MOST_DEPTH, job.lnc)
+        _sizes(tiler.m.extent, _MOST_ROWS, job.lnc),
+        _sizes(tiler.n.extent, _MOST_COLUMNS, job.lnc),
+        _sizes(tiler.k.extent, _MOST_DEPTH, job.lnc),
     )
-    tilings = (
-        _tiling(job, nest, rows, columns, depth, keep)
-        for rows, columns, depth in blocks
-        for keep in (False, True)
+    return min(
+        (tiling for block in blocks for tiling in tiler.tilings(*block)), key=lambda tiling: tiling.score
     )
-    return min((tiling for tiling in tilings if tiling is not None), key=lambda tiling: tiling.score)
 
 
 def _mains(loops: Sequence[Loop], role: Role) -> list[Loop]:
@@ -85,10 +108,6 @@ def _mains(loops: Sequence[Loop], role: Role) -> list[Loop]:
     return [loop for loop in own if loop is longest or 1 in loop.strides]
 
 
-def _extents(nest: Nest) -> tuple[int, int, int]:
-    return nest.loops[nest.m_axis].extent, nest.loops[nest.m_axis + 1].extent, nest.loops[-1].extent
-
-
 def _sizes(extent: int, limits: Sequence[int], lnc: int) -> list[int]:
     """Even cuts of an extent, and those whose pieces can be dealt evenly to the cores."""
     counts = {ceil_div(extent, most) for most in limits}
@@ -96,130 +115,158 @@ def _sizes(extent: int, limits: Sequence[int], lnc: int) -> list[int]:
     return sorted({min(extent, ceil_div(extent, count * PARTITIONS) * PARTITIONS) for count in counts})
 
 
-def _tiles(extent: int, size: int) -> list[tuple[int, int]]:
+def _tiles(extent: int, size: int) -> tuple[tuple[int, int], ...]:
     """The (length, count) of the whole tiles and of the edge."""
     whole, edge = divmod(extent, size)
-    return [(length, count) for length, count in ((size, whole), (edge, 1)) if length and count]
+    return ((size, whole),) * (whole > 0) + ((edge, 1),) * (edge > 0)
 
 
-def _panel(job: Job, nest: Nest, side: int, width: int, depth: int) -> _Panel:
-    across, along = nest.loops[nest.m_axis + side].strides[side], nest.loops[-1].strides[side]
-    turn = along == 1 and across != 1
-    rows, columns, stride = (width, depth, along) if turn else (depth, width, across)
-    tile_bytes = 4 if job.fp32 else 2
-    seconds = sum(
-        job.transfer_seconds(partitions, count * columns, columns if stride == 1 else 1, tile_bytes)
-        for partitions, count in _tiles(rows, PARTITIONS)
-    )
-    row_tiles, k_tiles = ceil_div(rows, PARTITIONS), ceil_div(depth, PARTITIONS)
-    loaded_bytes = row_tiles * (columns + 1) * tile_bytes
-    # An edge block may need both DMAs, and an edge transpose, where a whole block does not.
-    dmas = min(2, row_tiles)
-    if not turn:
-        return _Panel(False, loaded_bytes, 0, seconds, 0, 0, dmas)
-    tensor_cycles = sum(
-        transpose_cycles(job.target, partitions, free, job.fp32) * count * times
-        for partitions, count in _tiles(width, PARTITIONS)
-        for free, times in _tiles(depth, PARTITIONS)
-    )
-    each = max(transpose_instructions(depth), transpose_instructions(depth - 1))
-    copy_cycles = k_tiles * width + row_tiles * (each - k_tiles) * SETUP_CYCLES
-    ready_bytes = k_tiles * (width + 1) * tile_bytes
-    return _Panel(
-        True, loaded_bytes, ready_bytes, seconds, tensor_cycles, copy_cycles, dmas + row_tiles * each
-    )
+def _transfer_seconds(
+    job: Job, shape: tuple[int, int], strides: tuple[int, int], interleaves: bool, item_bytes: int
+) -> float:
+    """Move a matrix between HBM and tiles of 128 of its rows."""
+    rows, columns = shape
+    seconds = 0.0
+    for partitions, count in _tiles(rows, PARTITIONS):
+        run = columns if strides[1] == 1 else 1
+        if interleaves and strides == (columns, 1) and columns % 2 == 0:
+            run *= count
+        seconds += job.transfer_seconds(partitions, count * columns, run, item_bytes)
+    return seconds
 
 
-def _loads(nest: Nest, counts: Sequence[int], side: int, outputs: int) -> int:
-    """For how many of a core's output blocks an operand differs from the one before."""
-    run = 1
-    for axis in range(nest.m_axis + 1, -1, -1):
-        if counts[axis] > 1 and nest.loops[axis].strides[side]:
-            break
-        run *= counts[axis]
-    return min(outputs, ceil_div(outputs, run) + (outputs % run > 0))
+class _Tiler:
+    """Costs the blocks of one nest. Many blocks share a panel, so panels are remembered."""
 
+    def __init__(self, job: Job, nest: Nest) -> None:
+        self.job, self.nest = job, nest
+        self.m, self.n, self.k = nest.loops[nest.m_axis], nest.loops[nest.m_axis + 1], nest.loops[-1]
+        self.panel = cache(self._panel)
+        self.depth_seconds = cache(self._depth_seconds)
 
-def _tiling(job: Job, nest: Nest, rows: int, columns: int, depth: int, keep: bool) -> Tiling | None:
-    """Cost one choice of block, or return None if it does not fit or `keep` would keep nothing."""
-    target, loops = job.target, nest.loops
-    sizes = [1] * len(loops)
-    sizes[nest.m_axis], sizes[nest.m_axis + 1], sizes[-1] = rows, columns, depth
-    counts = [ceil_div(loop.extent, size) for loop, size in zip(loops, sizes, strict=True)]
-    outputs, terms = core_load(job.lnc, counts, loops)
-    blocks = outputs * terms
-    reloads = [_loads(nest, counts, side, outputs) if keep or terms == 1 else outputs for side in (0, 1)]
-    if keep and (terms == 1 or min(reloads) == outputs):
-        return None
-    panels = (_panel(job, nest, 0, rows, depth), _panel(job, nest, 1, columns, depth))
-    loads = [(panel, count * terms) for panel, count in zip(panels, reloads, strict=True)]
+    def tilings(self, rows: int, columns: int, depth: int) -> Iterator[Tiling]:
+        """Cost a block, without and with `keep`, as far as it fits SBUF and there is something to keep."""
+        job, nest, loops = self.job, self.nest, self.nest.loops
+        sizes = (*(1,) * nest.m_axis, rows, columns, *(1,) * (len(loops) - nest.m_axis - 3), depth)
+        counts = [ceil_div(loop.extent, size) for loop, size in zip(loops, sizes, strict=True)]
+        outputs, terms = core_load(job.lnc, counts, loops)
+        interleaves = self._interleaves(rows, columns, depth)
+        panels = self.panel(0, rows, depth, interleaves[0]), self.panel(1, columns, depth, interleaves[1])
+        row_tiles = ceil_div(rows, PARTITIONS)
+        together = row_tiles if nest.turns[0] and interleaves[0] else 1
+        # Beside the running sums, one group of rows is being finished with its addend while another leaves.
+        sums_bytes = 4 * columns * (row_tiles + 2 * together if terms > 1 else 3 * together)
 
-    row_tiles, banks, k_tiles = (
-        ceil_div(rows, PARTITIONS),
-        ceil_div(columns, BANK),
-        ceil_div(depth, PARTITIONS),
-    )
-    ahead = _ahead(
-        job, loads, blocks, terms if keep else 1, (row_tiles if terms > 1 else 0) * columns, columns
-    )
-    if ahead == 0:
-        return None
+        fresh = [self._fresh_outputs(counts, side, outputs) for side in (0, 1)]
+        for keep in (False, True) if terms > 1 and min(fresh) < outputs else (False,):
+            loads = [
+                (panel, terms * (count if keep or terms == 1 else outputs))
+                for panel, count in zip(panels, fresh, strict=True)
+            ]
+            ahead = self._ahead(loads, outputs * terms, terms if keep else 1, sums_bytes)
+            if ahead:
+                work = _Work(rows, columns, depth, together, outputs, terms, loads, ahead)
+                options = (nest.m_axis, nest.turns, interleaves, keep, ahead)
+                yield Tiling(
+                    "matmul", loops, sizes, options, self._seconds(work), work.instructions, nest.swaps
+                )
 
-    matmuls = k_tiles * sum(
-        matmul_cycles(m, n, job.fp32) * count * times
-        for m, count in _tiles(rows, PARTITIONS)
-        for n, times in _tiles(columns, BANK)
-    )
-    run = columns if loops[nest.m_axis + 1].strides[2] == 1 else 1
-    store = sum(
-        count * job.transfer_seconds(partitions, columns, run, job.item_bytes[2])
-        for partitions, count in _tiles(rows, PARTITIONS)
-    )
-    # The last block along k is short, and so is the last along n unless it falls to the other core.
-    fill = ceil_div(loops[-1].extent, PARTITIONS) / (counts[-1] * k_tiles)
-    if outputs > 1:
-        fill *= loops[nest.m_axis + 1].extent / (counts[nest.m_axis + 1] * columns)
-    tensor = (blocks * matmuls + sum(p.tensor_cycles * count for p, count in loads)) / target.tensor_hz * fill
-    dma = sum(p.dma_seconds * count for p, count in loads) * fill + outputs * store
-    # Copies alternate between two engines from trn2 on, but only the Vector engine adds.
-    evict = row_tiles * (columns + banks * SETUP_CYCLES)
-    copies = outputs * evict + sum(p.copy_cycles * count for p, count in loads)
-    vector = ((blocks - outputs) * evict + copies / (1 if target.version == 2 else 2)) / target.vector_hz
-    waits = blocks * 2 * target.dma_latency_seconds / (ahead + 1)
+    def _interleaves(self, rows: int, columns: int, depth: int) -> tuple[bool, bool]:
+        """Interleave where rows are short and follow one another in HBM."""
+        if self.nest.turns[0]:
+            return columns <= BANK and (
+                self.m.strides[0] == depth <= BANK or self.m.strides[2] == columns
+            ), False
+        is_narrow = self.k.strides[0] == rows <= BANK or self.k.strides[1] == columns <= BANK
+        return (is_narrow and not self.nest.turns[1],) * 2
 
-    # A sum's stores all come in its last block, and hold up the loads behind them.
-    fetch = panels[0].dma_seconds + panels[1].dma_seconds
-    stalls = outputs * max(0.0, store - max(tensor, vector) / blocks) if terms > 1 else 0.0
-    ends = fetch + store / row_tiles + 2 * target.dma_latency_seconds
-    busiest = max(max(tensor, vector) + stalls, dma, waits)
-    # Engines that are nearly as busy as the busiest get in its way.
-    seconds = ends + busiest + 0.05 * (tensor + vector + dma - max(tensor, vector, dma))
+    def _panel(self, side: int, width: int, depth: int, interleaves: bool) -> _Panel:
+        job, own, turn = self.job, (self.m, self.n)[side], self.nest.turns[side]
+        row_loop, rows, column_loop, columns = (
+            (own, width, self.k, depth) if turn else (self.k, depth, own, width)
+        )
+        tile_bytes = 4 if job.fp32 else 2
+        strides = row_loop.strides[side], column_loop.strides[side]
+        seconds = _transfer_seconds(job, (rows, columns), strides, interleaves, tile_bytes)
+        row_tiles, k_tiles = ceil_div(rows, PARTITIONS), ceil_div(depth, PARTITIONS)
+        loaded_bytes = row_tiles * (columns + 1) * tile_bytes
+        dmas = min(row_tiles, 2 if row_loop.extent % PARTITIONS else 1)
+        if not turn:
+            return _Panel(loaded_bytes, 0, seconds, 0, 0, dmas)
+        tensor_cycles = sum(
+            transpose_cycles(job.target, partitions, free, job.fp32) * count * times
+            for partitions, count in _tiles(width, PARTITIONS)
+            for free, times in _tiles(depth, PARTITIONS)
+        )
+        # A ragged last block may take an instruction more than a whole one.
+        each = max(transpose_instructions(depth), transpose_instructions(self.k.extent % depth))
+        copy_cycles = k_tiles * width + row_tiles * (each - k_tiles) * SETUP_CYCLES
+        ready_bytes = k_tiles * (width + 1) * tile_bytes
+        return _Panel(loaded_bytes, ready_bytes, seconds, tensor_cycles, copy_cycles, dmas + row_tiles * each)
 
-    instructions = (
-        blocks * row_tiles * banks * (k_tiles + 1)
-        + sum(panel.instructions * count for panel, count in loads)
-        + outputs * row_tiles * 4
-        + 1
-    )
-    options = (nest.m_axis, (panels[0].turn, panels[1].turn), keep, ahead)
-    return Tiling("matmul", loops, tuple(sizes), options, seconds, instructions, nest.swaps)
+    def _fresh_outputs(self, counts: Sequence[int], side: int, outputs: int) -> int:
+        """For how many of a core's output blocks an operand differs from the one before."""
+        run = 1
+        for axis in range(self.nest.m_axis + 1, -1, -1):
+            if counts[axis] > 1 and self.nest.loops[axis].strides[side]:
+                break
+            run *= counts[axis]
+        return min(outputs, ceil_div(outputs, run) + (outputs % run > 0))
 
+    def _ahead(self, loads: Sequence[tuple[_Panel, int]], blocks: int, kept: int, sums_bytes: int) -> int:
+        """How many blocks ahead it pays to load and there is room to; 0 if SBUF cannot hold even one."""
+        target = self.job.target
+        fetch = loads[0][0].dma_seconds + loads[1][0].dma_seconds
+        for ahead in range(min(_MOST_AHEAD, blocks, 1 + int(4 * target.dma_latency_seconds / fetch)), 0, -1):
+            needed = sums_bytes
+            for panel, count in loads:
+                held = kept if count < blocks else 1
+                if panel.ready_bytes:
+                    needed += panel.loaded_bytes * min(count, ahead) + panel.ready_bytes * min(
+                        count, held + 1
+                    )
+                else:
+                    needed += panel.loaded_bytes * min(count, ahead + held)
+            if needed <= target.sbuf_bytes * SBUF_SHARE:
+                return ahead
+        return 0
 
-def _ahead(
-    job: Job, loads: Sequence[tuple[_Panel, int]], blocks: int, kept: int, sums: int, columns: int
-) -> int:
-    """How many blocks ahead there is room to load, and worth in loading; 0 if SBUF cannot hold even one."""
-    fetch = sum(panel.dma_seconds for panel, _ in loads)
-    wanted = min(_MOST_AHEAD, blocks, 1 + int(4 * job.target.dma_latency_seconds / fetch))
-    for ahead in range(wanted, 0, -1):
-        # Two rows of tiles are on their way out, each with its addend.
-        needed = 4 * (sums + 4 * columns)
-        for panel, count in loads:
-            held = kept if count < blocks else 1
-            if panel.turn:
-                needed += panel.loaded_bytes * min(count, ahead) + panel.ready_bytes * held
-            else:
-                needed += panel.loaded_bytes * min(count, ahead + held)
-        if needed <= job.target.sbuf_bytes * _SBUF_SHARE:
-            return ahead
-    return 0
+    def _depth_seconds(self, rows: int, columns: int) -> float:
+        """The matmuls of a block for each 128 of k."""
+        cycles = sum(
+            matmul_cycles(m, n, self.job.fp32) * count * times
+            for m, count in _tiles(rows, PARTITIONS)
+            for n, times in _tiles(columns, BANK)
+        )
+        return cycles / self.job.target.tensor_hz
+
+    def _seconds(self, work: _Work) -> float:
+        job, target = self.job, self.job.target
+        (a, a_loads), (b, b_loads) = work.loads
+        blocks, k_tiles = work.outputs * work.terms, ceil_div(work.depth, PARTITIONS)
+        row_tiles = ceil_div(work.rows, PARTITIONS)
+        shape, strides = (work.rows, work.columns), (self.m.strides[2], self.n.strides[2])
+        store = _transfer_seconds(job, shape, strides, work.together > 1, job.item_bytes[2])
+
+        # The last block along k is short, and so is the last along n unless it falls to the other core.
+        fill = round_up(self.k.extent, PARTITIONS) / round_up(self.k.extent, k_tiles * PARTITIONS)
+        if work.outputs > 1:
+            fill *= self.n.extent / round_up(self.n.extent, work.columns)
+        transposes = (a.tensor_cycles * a_loads + b.tensor_cycles * b_loads) / target.tensor_hz
+        tensor = (blocks * k_tiles * self.depth_seconds(work.rows, work.columns) + transposes) * fill
+        dma = (a.dma_seconds * a_loads + b.dma_seconds * b_loads) * fill + work.outputs * store
+        # Copies alternate between two engines from trn2 on, but only the Vector engine adds.
+        evict = row_tiles * (work.columns + ceil_div(work.columns, BANK) * SETUP_CYCLES)
+        copies = work.outputs * evict + a.copy_cycles * a_loads + b.copy_cycles * b_loads
+        adds = (blocks - work.outputs) * evict
+        vector = (adds + copies / (1 if target.version == 2 else 2)) / target.vector_hz
+        waits = blocks * 2 * target.dma_latency_seconds / (work.ahead + 1)
+
+        # A sum's stores all come in its last block, and hold up the loads beside them.
+        stalls = work.outputs * max(0.0, store - max(tensor, vector) / blocks) if work.terms > 1 else 0.0
+        ends = (
+            a.dma_seconds + b.dma_seconds + store * work.together / row_tiles + 2 * target.dma_latency_seconds
+        )
+        # Engines that are nearly as busy as the busiest get in its way.
+        friction = _FRICTION * (tensor + vector + dma - max(tensor, vector, dma))
+        return ends + max(max(tensor, vector) + stalls, dma, waits) + friction

@@ -73,6 +73,7 @@ def _plan(job: Job, equation: Equation, piece: Equation, has_addend: bool) -> Pl
         elif (repack := lowering.repacks[side]) and all(counts[index] == 1 for index in term):
             seconds -= (launches - 1) * repack.seconds
     seconds += (launches - results) * copy_seconds(equation.output, 4)
-    if results > 1:
-        seconds += results * copy_seconds(equation.output, job.item_bytes[2])
+    joins = sum(counts[index] > 1 for index in equation.output)
+    result_bytes = equation.size(equation.output) * job.item_bytes[2]
+    seconds += joins * torch_op_seconds(job.target, job.lnc, 2 * result_bytes)
     return Plan(piece, lowering, seconds)

@@ -22,7 +22,6 @@ import nki.language as nl
 from trntensor.nki.kernels.blocks import (
     Block,
     Ints,
-    Output,
     core_blocks,
     core_output,
     count_blocks,
@@ -49,11 +48,16 @@ def matmul(
     c_strides: Ints,
     m_axis: int,
     turns: tuple[bool, bool],
+    interleaves: tuple[bool, bool],
     keep: bool,
     ahead: int,
 ) -> nl.NkiTensor:
     """`turns` says whether A and B are transposed on chip. With `keep`, an operand that successive output
     blocks share stays in SBUF for the whole length of its sum.
+
+    An operand that `interleaves` deals successive rows to one partition, across its whole tiles, so that
+    short rows still make long DMA runs. That reorders m if it is A and turned, and C is stored likewise;
+    or it reorders k, and then both operands must, neither being turned.
     """
     c_hbm = new_result(shape, dtype)
     cuts = []
@@ -65,25 +69,44 @@ def matmul(
 
     tile_dtype = a_hbm.dtype if a_hbm.dtype == b_hbm.dtype else nl.float32
     slots = terms if keep else 1
-    a = Operand(a_hbm, a_strides, m_axis, turns[0], tile_dtype, slots, [], [])
-    b = Operand(b_hbm, b_strides, m_axis + 1, turns[1], tile_dtype, slots, [], [])
+    a = Operand(a_hbm, a_strides, m_axis, turns[0], interleaves[0], tile_dtype, slots, [], [])
+    b = Operand(b_hbm, b_strides, m_axis + 1, turns[1], interleaves[1], tile_dtype, slots, [], [])
     for number in range(min(ahead, len(blocks))):
         a.fetch(blocks[number])
         b.fetch(blocks[number])
 
+    m_stride, n_stride = c_strides[m_axis], c_strides[m_axis + 1]
     sums: list[nl.NkiTensor] = []
     for number in range(len(blocks)):
         block = blocks[number]
-        a_sbuf = a.take(number)
-        b_sbuf = b.take(number)
+        a_panel = a.ready(number)
+        b_panel = b.ready(number)
         if number + ahead < len(blocks):
             a.fetch(blocks[number + ahead])
             b.fetch(blocks[number + ahead])
-        if block.opens:
-            sums = []
-        if block.closes:
-            output.await_partner()
-        multiply_block(a_sbuf, b_sbuf, sums, block, m_axis, output, c_strides)
+        groups = row_groups(a_panel.width, turns[0] and interleaves[0])
+        # When nothing remains to be done to the sums, the last pass out of PSUM is also the cast.
+        casts = block.closes and output.is_plain() and output.hbm.dtype != nl.float32
+        before = sums
+        sums = []
+        for row, partitions, tiles in groups:
+            if len(sums) == len(groups) - 1 and number + 1 < len(blocks):
+                # The last rows' matmuls hide the copies that follow the next block's transposes.
+                b.ready(number + 1)
+                a.ready(number + 1)
+            before_sbuf = None if block.opens else before[len(sums)]
+            sum_sbuf = before_sbuf
+            is_aligned = tiles == 1 or b_panel.width % 2 == 0
+            if block.opens or (casts and is_aligned):
+                sum_dtype = output.hbm.dtype if casts and is_aligned else nl.float32
+                sum_sbuf = nl.ndarray((partitions, tiles * b_panel.width), dtype=sum_dtype, buffer=nl.sbuf)
+            multiply_rows(a_panel, b_panel, row, tiles, before_sbuf, sum_sbuf)
+            if block.closes:
+                if row == 0:
+                    output.await_partner()
+                pattern = [[m_stride * tiles, partitions], [m_stride, tiles], [n_stride, b_panel.width]]
+                output.store(sum_sbuf, pattern, block.offset(c_strides) + row * m_stride)
+            sums.append(sum_sbuf)
     output.release_partner()
     return c_hbm
 
@@ -105,6 +128,7 @@ class Operand(nl.NKIObject):
     strides: Ints
     axis: int  # of its m or n loop
     turn: bool
+    interleaves: bool
     tile_dtype: str
     slots: int
     held: list[Panel]  # the latest in each slot
@@ -127,7 +151,8 @@ class Operand(nl.NKIObject):
         rows_sbuf = new_tiles(height, width, self.tile_dtype)
         whole, edge = divmod(height, PARTITIONS)
         if whole > 0:
-            pattern = [[row_stride, PARTITIONS], [row_stride * PARTITIONS, whole], [column_stride, width]]
+            across, along = (whole, 1) if self.interleaves else (1, PARTITIONS)
+            pattern = [[row_stride * across, PARTITIONS], [row_stride * along, whole], [column_stride, width]]
             nisa.dma_copy(dst=rows_sbuf[:, 0:whole, 0:width], src=self.hbm.ap(pattern=pattern, offset=offset))
         if edge > 0:
             pattern = [[row_stride, edge], [column_stride, width]]
@@ -135,7 +160,7 @@ class Operand(nl.NKIObject):
             nisa.dma_copy(dst=rows_sbuf[0:edge, whole, 0:width], src=edge_hbm)
         return Panel(offset, block.lengths[self.axis], block.lengths[k_axis], rows_sbuf, not self.turn)
 
-    def take(self, number: int) -> nl.NkiTensor:
+    def ready(self, number: int) -> Panel:
         panel = self.panels[number]
         if not panel.is_ready:
             turned_sbuf = new_tiles(panel.depth, panel.width, self.tile_dtype)
@@ -145,7 +170,7 @@ class Operand(nl.NKIObject):
                 transpose_tiles(turned_sbuf[:, :, nl.ds(first, count)], rows_sbuf, tile)
             panel.sbuf = turned_sbuf
             panel.is_ready = True
-        return panel.sbuf
+        return panel
 
 
 def new_tiles(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
@@ -154,46 +179,36 @@ def new_tiles(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
     return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
 
 
-def multiply_block(
-    a_sbuf: nl.NkiTensor,
-    b_sbuf: nl.NkiTensor,
-    sums: list[nl.NkiTensor],
-    block: Block,
-    m_axis: int,
-    output: Output,
-    c_strides: Ints,
+def row_groups(rows: int, interleaves: bool) -> list[tuple[int, int, int]]:
+    """Cut rows into the groups of tiles that one DMA stores: (first row, partitions, tiles)."""
+    whole = rows // PARTITIONS if interleaves else 0
+    groups = [(0, PARTITIONS, whole)] if whole > 0 else []
+    for first, count in cut(rows - whole * PARTITIONS, PARTITIONS):
+        groups.append((whole * PARTITIONS + first, count, 1))
+    return groups
+
+
+def multiply_rows(
+    a: Panel, b: Panel, row: int, tiles: int, before_sbuf: nl.NkiTensor, after_sbuf: nl.NkiTensor
 ) -> None:
-    """Add a block's product to `sums`, a tile for each 128 rows, and store them if it is the last."""
-    n = block.lengths[m_axis + 1]
-    k_tiles = cut(block.lengths[len(c_strides) - 1], PARTITIONS)
-    offset = block.offset(c_strides)
-    # When nothing remains to be done to the sums, the last pass out of PSUM is also the cast.
-    casts = block.closes and output.is_plain() and output.hbm.dtype != nl.float32
-    turn = 0
-    for row, rows in cut(block.lengths[m_axis], PARTITIONS):
-        if casts:
-            sum_sbuf = nl.ndarray((rows, n), dtype=output.hbm.dtype, buffer=nl.sbuf)
-        elif block.opens:
-            sum_sbuf = nl.ndarray((rows, n), dtype=nl.float32, buffer=nl.sbuf)
-            sums.append(sum_sbuf)
-        else:
-            sum_sbuf = sums[row // PARTITIONS]
-        for column, columns in cut(n, BANK):
-            product_psum = nl.ndarray((rows, columns), dtype=nl.float32, buffer=nl.psum)
-            for k, depth in k_tiles:
+    """Set `after` to `before`, unless that is None, plus the products of A's tiles from `row` on with B."""
+    partitions = after_sbuf.shape[0]
+    turn = row // PARTITIONS * ceil_div(b.width, BANK)
+    for tile in range(tiles):
+        for column, columns in cut(b.width, BANK):
+            product_psum = nl.ndarray((partitions, columns), dtype=nl.float32, buffer=nl.psum)
+            for k, depth in cut(a.depth, PARTITIONS):
                 nisa.nc_matmul(
                     dst=product_psum,
-                    stationary=a_sbuf[0:depth, k // PARTITIONS, nl.ds(row, rows)],
-                    moving=b_sbuf[0:depth, k // PARTITIONS, nl.ds(column, columns)],
+                    stationary=a.sbuf[0:depth, k // PARTITIONS, nl.ds(row + tile * PARTITIONS, partitions)],
+                    moving=b.sbuf[0:depth, k // PARTITIONS, nl.ds(column, columns)],
                     accumulate=k > 0,
                 )
-            part_sbuf = sum_sbuf[:, nl.ds(column, columns)]
-            if block.opens:
-                copy_tile(part_sbuf, product_psum, turn)
-                turn += 1
+            part = nl.ds(tile * b.width + column, columns)
+            if before_sbuf == None:
+                copy_tile(after_sbuf[:, part], product_psum, turn)
             else:
-                before_sbuf = sums[row // PARTITIONS][:, nl.ds(column, columns)]
-                nisa.tensor_tensor(dst=part_sbuf, data1=before_sbuf, data2=product_psum, op=nl.add)
-        if block.closes:
-            pattern = [[c_strides[m_axis], rows], [c_strides[m_axis + 1], n]]
-            output.store(sum_sbuf, pattern, offset + row * c_strides[m_axis])
+                nisa.tensor_tensor(
+                    dst=after_sbuf[:, part], data1=before_sbuf[:, part], data2=product_psum, op=nl.add
+                )
+            turn += 1
