@@ -1,0 +1,62 @@
+"""Forks three ranks on loopback, which check the shared energy and its gradients against a serial run."""
+
+import multiprocessing
+import os
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.chemistry.oracles import assert_near, energy, energy_inputs, pair_energies
+from trntensor import EinsumError, mp2_energy, mp2_pair_energies, use_backend
+from trntensor.chemistry import pair_engines
+
+SIZE = 3
+
+
+def derivatives(inputs, **options):
+    shared = torch.autograd.grad(mp2_energy(*inputs, **options) ** 2, inputs)
+    first = torch.autograd.grad(mp2_energy(*inputs, **options) ** 2, inputs, create_graph=True)
+    return *shared, *torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+
+
+def check(rank, path):
+    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=60), SIZE, rank)
+    for nocc in (1, 7):  # with one pair, two ranks have no work
+        inputs = [x.requires_grad_() for x in energy_inputs(nocc, 3, 4)]
+        limit = [None, 3000, 10**6][rank]  # ranks need not have the same memory
+        got = mp2_pair_energies(*inputs, distributed=True, memory_limit=limit)
+        assert_near(torch.stack(got), pair_energies(*inputs), 1e-13)
+        for found, want in zip(derivatives(inputs, distributed=True), derivatives(inputs), strict=True):
+            assert_near(found, want.detach(), 1e-12)
+
+    inputs = energy_inputs(3, 3, 4, torch.float32)
+    with use_backend("emulator"):
+        assert_near(mp2_energy(*inputs, distributed=dist.group.WORLD), energy(*inputs), 1e-5)
+
+    computed, reduce = [], pair_engines.reduce_on_host
+    pair_engines.reduce_on_host = lambda t, *rest: (
+        computed.append(t.shape[0] * t.shape[2]) or reduce(t, *rest)
+    )
+    mp2_energy(*energy_inputs(24, 2, 2), distributed=True)
+    assert 100 <= sum(computed) <= 110, (
+        computed
+    )  # a third of 300 pairs, and the diagonal tiles' mirror images
+
+    with pytest.raises(EinsumError, match="same plan"):
+        mp2_energy(*energy_inputs(2 + (rank == 1), 3, 4), distributed=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=check, args=(rank, sys.argv[1])) for rank in range(SIZE)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(any(process.exitcode for process in ranks))

@@ -1,0 +1,106 @@
+"""The chemistry calls under a memory limit, and on files."""
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import trntensor
+from tests.chemistry.oracles import LAYOUTS, assert_near, energy, energy_inputs, least_bytes, transform_inputs
+from trntensor import EinsumError, MemoryLimitError, ao_to_mo_transform, mp2_energy
+from trntensor.chemistry import blocks, pair_engines
+
+
+@pytest.fixture(params=["memmap", "h5py"])
+def store(request, tmp_path):
+    with h5py.File(tmp_path / "store.h5", "w") as file:
+
+        def put(name, values):
+            if request.param == "h5py":
+                return file.create_dataset(name, data=values)
+            np.save(tmp_path / f"{name}.npy", values)
+            return np.load(tmp_path / f"{name}.npy", mmap_mode="r+")
+
+        yield put
+
+
+def allocated_bytes(call):
+    """The most that the pool and torch's allocator held together, at worst, during a call."""
+    trntensor.release_workspace()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = np.cumsum([0, *(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))])
+    return held.max() + trntensor.workspace_info()["peak_bytes"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_from_disk_to_disk_within_a_tenth_of_the_integrals(store, layout):
+    (eri, c_occ, c_vir), want = transform_inputs(layout, 40, 10, 30, 300)
+    _, eps_occ, eps_vir = energy_inputs(10, 30, 1)
+    limit = 300 * 40 * 41 * 4 // 8 if layout == "packed" else eri.nbytes // 10
+    stored, b = store("eri", eri.numpy()), store("b", np.full(want.shape, np.nan))
+    options = {"layout": layout, "memory_limit": limit, "out": b}
+    assert allocated_bytes(lambda: ao_to_mo_transform(stored, c_occ, c_vir, **options)) <= limit
+    assert_near(b[...], want, 1e-13)
+    results = []
+    assert (
+        allocated_bytes(lambda: results.append(mp2_energy(b, eps_occ, eps_vir, memory_limit=limit))) <= limit
+    )
+    assert_near(results[0], energy(want, eps_occ, eps_vir), 1e-13)
+
+
+@pytest.mark.parametrize("precision", ["fast", "kahan", "dd"])
+def test_the_least_limit_is_enough_and_is_the_least(store, precision):
+    (eri, c_occ, c_vir), b = transform_inputs("packed", 24, 3, 20, 12, torch.float32)
+    _, eps_occ, eps_vir = energy_inputs(3, 20, 1)
+    stored, out = store("eri", eri.numpy()), store("b", np.zeros(b.shape, np.float32))
+    calls = [
+        lambda limit: ao_to_mo_transform(
+            stored, c_occ, c_vir, precision=precision, memory_limit=limit, out=out
+        ),
+        lambda limit: mp2_energy(out, eps_occ, eps_vir, precision=precision, memory_limit=limit),
+    ]
+    for call, want in zip(calls, (b, energy(b, eps_occ, eps_vir)), strict=True):
+        least = least_bytes(call)
+        assert_near(call(least)[...], want, 1e-5)
+        with pytest.raises(MemoryLimitError):
+            call(least - 1)
+
+
+def test_gradients_flow_past_stored_operands(store):
+    (eri, c_occ, c_vir), _ = transform_inputs("packed", 5, 2, 3, 4)
+    b, eps_occ, eps_vir = energy_inputs(2, 3, 4)
+    stored_eri, stored_b = store("eri", eri.numpy()), store("b", b.numpy())
+    assert torch.autograd.gradcheck(
+        lambda c: ao_to_mo_transform(stored_eri, c, c_vir), c_occ.requires_grad_()
+    )
+    assert torch.autograd.gradcheck(lambda eps: mp2_energy(stored_b, eps, eps_vir), eps_occ.requires_grad_())
+
+
+def test_out_must_not_be_the_file_being_read(store):
+    eri = store("eri", np.ones((3, 3, 4)))
+    with pytest.raises(EinsumError, match="overlaps eri"):
+        ao_to_mo_transform(eri, np.eye(3), np.eye(3), out=eri)
+
+
+def test_short_free_memory_shrinks_the_blocks_or_refuses(monkeypatch):
+    inputs = energy_inputs(16, 60, 8)
+    monkeypatch.setattr(blocks, "_ALWAYS_FREE_BYTES", 0)
+    assert allocated_bytes(lambda: mp2_energy(*inputs)) > 4e6
+    monkeypatch.setattr(blocks, "available_bytes", lambda: 10**6)
+    assert allocated_bytes(lambda: assert_near(mp2_energy(*inputs), energy(*inputs), 1e-13)) <= 10**6
+    monkeypatch.setattr(blocks, "available_bytes", lambda: 1000)
+    with pytest.raises(MemoryLimitError, match="the free memory is 1000 B"):
+        mp2_energy(*inputs)
+
+
+def test_an_interrupt_returns_the_workspace(monkeypatch):
+    def interrupt(*arguments):
+        assert trntensor.workspace_info()["in_use_bytes"] > 0
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pair_engines, "reduce_on_host", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mp2_energy(*energy_inputs(8, 40, 4))
+    assert trntensor.workspace_info()["in_use_bytes"] == 0

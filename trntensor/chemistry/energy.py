@@ -1,0 +1,123 @@
+"""`mp2_energy` and `mp2_pair_energies`: the closed-shell DF-MP2 correlation energy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+
+from trntensor.chemistry.call import (
+    Call,
+    Operand,
+    map_over_batch,
+    move,
+    start_call,
+    take_operand,
+    take_tensor,
+)
+from trntensor.chemistry.energy_gradients import pair_gradients
+from trntensor.chemistry.orbitals import Orbitals, check_shapes
+from trntensor.chemistry.pair_sums import closed_shell_energy, pair_sums
+from trntensor.runtime.distributed import Team, join
+from trntensor.runtime.operands import torch_dtype
+
+
+def mp2_energy(
+    B: Any,
+    eps_occ: Any,
+    eps_vir: Any,
+    *,
+    precision: str = "fast",
+    memory_limit: int | str | None = None,
+    distributed: Any = False,
+    dtype: Any = None,
+) -> Any:
+    """Return the sum over i, j, a, b of conj(T[ijab]) (2 T[ijab] - T[ijba]) / D, 0-d and in B's real dtype.
+
+    T[ijab] is the sum over P of B[i, a, P] B[j, b, P], and is never held whole. D is eps_occ[i] + eps_occ[j] -
+    eps_vir[a] - eps_vir[b]. B may be a memory map or an HDF5 dataset. `memory_limit` bounds what the call
+    allocates, `distributed` deals the pairs out to the ranks of a process group, and `dtype` is what B is
+    rounded to, a block at a time.
+    """
+    arguments = (B, eps_occ, eps_vir)
+    options = dict(precision=precision, memory_limit=memory_limit, distributed=distributed, dtype=dtype)
+    if is_dynamo_compiling():
+        return torch.compiler.disable(mp2_energy)(*arguments, **options)
+    if has_torch_function(arguments):
+        return handle_torch_function(mp2_energy, arguments, *arguments, **options)
+    call, energy = _evaluate("mp2_energy", arguments, True, **options)
+    return call.hand_over(energy)
+
+
+def mp2_pair_energies(
+    B: Any,
+    eps_occ: Any,
+    eps_vir: Any,
+    *,
+    precision: str = "fast",
+    memory_limit: int | str | None = None,
+    distributed: Any = False,
+    dtype: Any = None,
+) -> tuple[Any, Any]:
+    """Return the same-spin and opposite-spin energies of each ordered pair of occupied orbitals.
+
+    Both are symmetric (nocc, nocc), in float64 and on the host, and all their elements add up to `mp2_energy`,
+    whose arguments this takes.
+    """
+    arguments = (B, eps_occ, eps_vir)
+    options = dict(precision=precision, memory_limit=memory_limit, distributed=distributed, dtype=dtype)
+    if is_dynamo_compiling():
+        return torch.compiler.disable(mp2_pair_energies)(*arguments, **options)
+    if has_torch_function(arguments):
+        return handle_torch_function(mp2_pair_energies, arguments, *arguments, **options)
+    call, sums = _evaluate("mp2_pair_energies", arguments, False, **options)
+    return call.hand_over(same_spin(sums)), call.hand_over(sums[0].clone())
+
+
+def same_spin(sums: Tensor) -> Tensor:
+    """Direct less exchange. Two electrons of one spin never share an orbital, so the diagonal is exactly 0."""
+    difference = sums[0] - sums[1]
+    return difference.triu(1) + difference.tril(-1)
+
+
+def _evaluate(name: str, arguments: tuple[Any, Any, Any], total: bool, **options: Any) -> tuple[Call, Tensor]:
+    b = take_operand(name, "B", arguments[0])
+    eps_occ, eps_vir = take_tensor(name, "eps_occ", arguments[1]), take_tensor(name, "eps_vir", arguments[2])
+    check_shapes(name, Orbitals(b, eps_occ, eps_vir))
+    distributed = options.pop("distributed")
+    call = start_call(name, arguments, torch_dtype(b), **options)
+    team = join(distributed, (name, tuple(b.shape), call.dtype, call.precision, call.is_meta))
+    return call, _PairSums.apply(b, eps_occ, eps_vir, call, team, total)
+
+
+class _PairSums(torch.autograd.Function):
+    """The energy if `total`, else the direct and exchange sums. The backward pass recomputes T."""
+
+    @staticmethod
+    def forward(b: Operand, eps_occ: Tensor, eps_vir: Tensor, call: Call, team: Team, total: bool) -> Tensor:
+        orbitals = Orbitals(b, eps_occ, eps_vir)
+        if total:
+            return call.deliver(closed_shell_energy(call, team, orbitals), call.dtype.to_real())
+        return pair_sums(call, team, orbitals)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        b, eps_occ, eps_vir, ctx.call, ctx.team, ctx.total = inputs
+        ctx.stored = None if isinstance(b, Tensor) else b
+        ctx.save_for_backward(b if ctx.stored is None else None, eps_occ, eps_vir)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        b, eps_occ, eps_vir = ctx.saved_tensors
+        call, orbitals = ctx.call, Orbitals(ctx.stored if b is None else b, eps_occ, eps_vir)
+        with call.arithmetic():
+            if ctx.total:
+                grad = move(grad, call.working_dtype.to_real(), call.working_place)
+                grad = torch.stack((2 * grad, -grad))[:, None, None].expand(2, len(eps_occ), len(eps_occ))
+            gradients = pair_gradients(call, ctx.team, orbitals, grad, ctx.needs_input_grad[:3])
+        return *gradients, None, None, None
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
+        return map_over_batch(_PairSums.apply, info.batch_size, axes, arguments)

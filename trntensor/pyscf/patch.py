@@ -1,0 +1,171 @@
+"""`patch_einsum`: PySCF's own contractions, run by trntensor."""
+
+import contextvars
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from trntensor.contract.einsum import einsum
+from trntensor.errors import EinsumError
+from trntensor.pyscf.require import require_pyscf
+
+
+@dataclass
+class EinsumStats:
+    """What went through trntensor inside one `patch_einsum` block, from any thread."""
+
+    calls: int = 0
+
+
+@dataclass(eq=False)
+class _Block:
+    precision: str
+    stats: EinsumStats
+    thread: int
+    context: contextvars.Context  # holds the backend and the profile, which PySCF's threads do not inherit
+
+
+_lock = threading.RLock()
+_blocks: list[_Block] = []  # those that are open, the newest last
+_swaps: list[tuple[Any, Any]] = []  # (PySCF's function, its stand-in)
+
+
+@contextmanager
+def patch_einsum(*, precision: str = "fast") -> Iterator[EinsumStats]:
+    """Inside the block, send `lib.einsum`, its aliases, and `numpy.einsum` in `pyscf.cc` through trntensor.
+
+    The patch is for the whole process, since PySCF contracts in threads of its own. Blocks may nest and overlap;
+    when the last one ends, however it ends, everything is put back.
+    """
+    require_pyscf("patch_einsum")
+    if precision not in ("fast", "kahan", "dd"):
+        raise EinsumError(f"patch_einsum: precision must be 'fast', 'kahan' or 'dd', not {precision!r}")
+    block = _Block(precision, EinsumStats(), threading.get_ident(), contextvars.copy_context())
+    try:
+        with _lock:
+            _blocks.append(block)
+            if len(_blocks) == 1:
+                _install()
+        yield block.stats
+    finally:
+        with _lock:
+            _blocks.remove(block)
+            if not _blocks:
+                _restore()
+
+
+def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
+    def patched(*arguments: Any, **options: Any) -> Any:
+        thread = threading.get_ident()
+        with _lock:
+            blocks = list(_blocks)
+            for block in blocks:
+                block.stats.calls += 1
+        if not blocks:  # someone kept a reference
+            return original(*arguments, **options)
+        block = next((block for block in reversed(blocks) if block.thread == thread), blocks[-1])
+        options = _translate(arguments, options, block.precision)
+        if block.thread != thread:
+            return block.context.copy().run(einsum, *arguments, **options)
+        block.context = contextvars.copy_context()
+        return einsum(*arguments, **options)
+
+    patched.__wrapped__ = original  # type: ignore[attr-defined]
+    return patched
+
+
+def _translate(arguments: Sequence[Any], given: dict[str, Any], precision: str) -> dict[str, Any]:
+    # PySCF's `optimize` and `_contract` tune its own einsum, and leave the answer as it is.
+    options = {name: value for name, value in given.items() if name not in ("optimize", "_contract", "DEBUG")}
+    if options.get("out") is None:
+        options.pop("beta", None)
+        # Callers pass results to C code and reshape them in place. One operand gives a view, written through.
+        if len(arguments) > (2 if isinstance(arguments[0], str) else 3):
+            options.setdefault("order", "C")
+    return {**options, "precision": precision}
+
+
+class _NumPy(ModuleType):
+    """NumPy as `pyscf.cc` sees it. The real module must keep its einsum: `lib.direct_sum` writes to its flags."""
+
+    einsum = staticmethod(_stand_in(np.einsum))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+
+_NUMPY = _NumPy("numpy")
+
+
+class _LateImports(MetaPathFinder):
+    """Patches the modules that are first imported inside a block, such as `pyscf.cc.ccsd_t_slow`."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if _is_coupled_cluster(name) else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+
+        def exec_module(module: ModuleType) -> None:
+            del loader.exec_module  # back to the class's own
+            loader.exec_module(module)
+            with _lock:
+                if _blocks:
+                    _patch(name, module)
+
+        loader.exec_module = exec_module
+        return spec
+
+
+_LATE_IMPORTS = _LateImports()
+
+
+def _install() -> None:
+    from pyscf import lib
+
+    _swaps[:] = [(lib.einsum, _stand_in(lib.einsum))]
+    if lib.numpy_helper.einsum is not lib.einsum:
+        _swaps.append((lib.numpy_helper.einsum, _stand_in(lib.numpy_helper.einsum)))
+    for name, module in _pyscf_modules():
+        _patch(name, module)
+    sys.meta_path.insert(0, _LATE_IMPORTS)
+
+
+def _patch(name: str, module: ModuleType) -> None:
+    numpy_swaps = [(np, _NUMPY), (np.einsum, _NUMPY.einsum)] if _is_coupled_cluster(name) else []
+    _replace(module, [*_swaps, *numpy_swaps])
+
+
+def _restore() -> None:
+    """Look afresh, since a module imported inside the block has taken a stand-in as its alias."""
+    if _LATE_IMPORTS in sys.meta_path:
+        sys.meta_path.remove(_LATE_IMPORTS)
+    swaps = [*_swaps, (np, _NUMPY), (np.einsum, _NUMPY.einsum)]
+    for _, module in _pyscf_modules():
+        _replace(module, [(new, old) for old, new in swaps])
+    _swaps.clear()
+
+
+def _replace(module: ModuleType, swaps: list[tuple[Any, Any]]) -> None:
+    replacements = {id(old): new for old, new in swaps}
+    names = vars(module)
+    names.update(
+        {name: replacements[id(value)] for name, value in list(names.items()) if id(value) in replacements}
+    )
+
+
+def _pyscf_modules() -> list[tuple[str, ModuleType]]:
+    modules = sys.modules.copy().items()
+    return [(name, module) for name, module in modules if name.startswith("pyscf.") and module is not None]
+
+
+def _is_coupled_cluster(name: str) -> bool:
+    return f"{name}.".startswith("pyscf.cc.")

@@ -1,0 +1,153 @@
+"""Reading a PySCF mean field: which references MP2 accepts, and which orbitals it correlates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from trntensor.errors import EinsumError
+
+_OCCUPATION_TOLERANCE = 1e-6
+_OVERLAP_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """The orbitals of one spin, or of both in a closed shell."""
+
+    coefficients: np.ndarray  # (nao, nmo)
+    energies: np.ndarray
+    occupations: np.ndarray
+    occupied: np.ndarray  # the indices of the correlated orbitals
+    virtual: np.ndarray
+
+    @property
+    def frozen(self) -> int:
+        return len(self.energies) - len(self.occupied) - len(self.virtual)
+
+
+def read_channels(mf: Any, frozen: object) -> tuple[Channel, ...]:
+    """Return one channel for RHF and two for UHF, as copies that later changes to `mf` leave alone."""
+    is_unrestricted = _check_reference(mf)
+    fields = (mf.mo_coeff, mf.mo_energy, mf.mo_occ)
+    spins = list(zip(*fields, strict=True)) if is_unrestricted else [fields]
+    overlap = mf.mol.intor_symmetric("int1e_ovlp")
+    channels = []
+    for spin, selection in zip(spins, _per_spin(mf.mol, frozen, len(spins)), strict=True):
+        coefficients, energies, occupations = (np.array(field) for field in spin)
+        _check_orbitals(coefficients, energies, occupations, overlap, 1 if is_unrestricted else 2)
+        filled = occupations > 0.5
+        active = _active(selection, energies, filled)
+        occupied, virtual = np.flatnonzero(active & filled), np.flatnonzero(active & ~filled)
+        channels.append(Channel(coefficients, energies, occupations.round(), occupied, virtual))
+    return tuple(channels)
+
+
+def _check_reference(mf: Any) -> bool:
+    """Refuse what canonical MP2 would get wrong, and return whether the reference is unrestricted."""
+    from pyscf import scf
+
+    kind = type(mf).__name__
+    if not isinstance(mf, scf.hf.SCF):
+        raise TypeError(f"dfmp2 takes a PySCF mean field, such as scf.RHF(mol).run(), not {kind}")
+    if hasattr(mf.mol, "lattice_vectors"):
+        raise EinsumError(f"dfmp2 is for molecules, and this {kind} is periodic")
+    if isinstance(mf, scf.hf.KohnShamDFT):
+        raise EinsumError(
+            f"dfmp2 needs Hartree-Fock orbitals, and {kind} is a Kohn-Sham reference: run scf.RHF or scf.UHF"
+        )
+    if isinstance(mf, scf.rohf.ROHF) and mf.mol.spin != 0:
+        raise EinsumError(
+            f"dfmp2 does not take an ROHF reference ({kind}), whose MP2 needs single excitations: run scf.UHF"
+        )
+    if not isinstance(mf, scf.hf.RHF | scf.uhf.UHF):
+        raise EinsumError(f"dfmp2 takes an RHF or a UHF reference, not {kind}")
+    if mf.mo_coeff is None:
+        raise EinsumError("dfmp2 needs a converged SCF, and this one has not been run: call mf.run() first")
+    if not mf.converged:
+        raise EinsumError("dfmp2 needs a converged SCF, and this one has not converged: raise mf.max_cycle")
+    if np.any(mf.level_shift) and not mf.conv_check:
+        raise EinsumError(
+            "dfmp2 needs true orbital energies, and with conv_check off these may still hold the level shift: "
+            "set mf.conv_check = True and run the SCF again"
+        )
+    return isinstance(mf, scf.uhf.UHF)
+
+
+def _check_orbitals(
+    coefficients: np.ndarray, energies: np.ndarray, occupations: np.ndarray, overlap: np.ndarray, full: int
+) -> None:
+    if coefficients.shape != (len(overlap), energies.size) or not energies.shape == occupations.shape:
+        raise EinsumError(
+            f"dfmp2: mo_coeff {coefficients.shape}, mo_energy {energies.shape} and mo_occ {occupations.shape} do "
+            f"not fit each other and the molecule's {len(overlap)} basis functions"
+        )
+    partial = np.flatnonzero(~(np.minimum(abs(occupations), abs(occupations - full)) < _OCCUPATION_TOLERANCE))
+    if len(partial):
+        raise EinsumError(
+            f"dfmp2 needs each orbital full or empty, and orbital {partial[0]} has the fractional occupation "
+            f"{occupations[partial[0]]:.6g}"
+        )
+    error = abs(coefficients.conj().T @ overlap @ coefficients - np.eye(energies.size)).max(initial=0)
+    if not error < _OVERLAP_TOLERANCE:
+        raise EinsumError(
+            f"dfmp2: the orbitals are not orthonormal in mf.mol's basis (off by {error:.1e}). If the molecule has "
+            "changed since the SCF, run it again"
+        )
+
+
+def _per_spin(mol: Any, frozen: object, spins: int) -> list[int | list[int]]:
+    from pyscf.data.elements import chemcore
+
+    if isinstance(frozen, np.ndarray):
+        frozen = frozen.tolist()
+    if frozen is None:
+        return [0] * spins
+    if isinstance(frozen, str) and frozen == "auto":
+        return [int(chemcore(mol))] * spins  # it leaves out ghost atoms, and the shells that an ECP replaces
+    if _is_index(frozen):
+        return [int(frozen)] * spins  # type: ignore[call-overload]
+    if _is_index_list(frozen):
+        return [list(frozen)] * spins  # type: ignore[call-overload]
+    if (
+        spins == 2
+        and isinstance(frozen, list | tuple)
+        and len(frozen) == 2
+        and all(map(_is_index_list, frozen))
+    ):
+        return [list(indices) for indices in frozen]
+    per_spin = ", a list for each spin" if spins == 2 else ""
+    raise EinsumError(
+        f'dfmp2: frozen must be a count, a list of orbitals{per_spin} or "auto", not {frozen!r}'
+    )
+
+
+def _is_index(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_index_list(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return is_list and all(map(_is_index, value))
+
+
+def _active(selection: int | Sequence[int], energies: np.ndarray, filled: np.ndarray) -> np.ndarray:
+    active = np.ones(len(energies), dtype=bool)
+    if isinstance(selection, int):
+        occupied = np.flatnonzero(filled)
+        if not 0 <= selection <= len(occupied):
+            raise EinsumError(
+                f"dfmp2: frozen asks for {selection} orbitals, and must be from 0 to {len(occupied)}, the "
+                "occupied orbitals of a spin"
+            )
+        active[occupied[np.argsort(energies[occupied], kind="stable")[:selection]]] = False
+        return active
+    for index in selection:
+        if not 0 <= index < len(energies):
+            raise EinsumError(f"dfmp2: frozen lists orbital {index}, and they are 0 to {len(energies) - 1}")
+        if not active[index]:
+            raise EinsumError(f"dfmp2: frozen lists orbital {index} twice")
+        active[index] = False
+    return active
