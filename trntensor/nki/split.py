@@ -60,13 +60,14 @@ class Operand:
         exponent = planes.exponent.reshape(shape)
         self.top = exponent.amax(1, keepdim=True).clamp(min=-EXPONENT_RANGE)
         # Integers are exact in bf16 down to -256, and smaller elements have no digits.
-        self._shift = (exponent - self.top).bfloat16()
+        self._shift = torch.empty_like(exponent, dtype=torch.bfloat16)
+        torch.sub(exponent, self.top - _SURVEY_LIFT, out=self._shift)
         self._cut: tuple[Side, Sequence[Tensor]] | None = None
 
     @cached_property
     def magnitudes(self) -> Tensor:
         """For each scaled element, 2**(_SURVEY_LIFT + 2) times a power of two within half of it."""
-        powers = (self._shift.clamp(min=_SURVEY_FLOOR) + _SURVEY_LIFT).exp2()
+        powers = self._shift.clamp(min=_SURVEY_FLOOR + _SURVEY_LIFT).exp2()
         return powers.masked_fill(self._shift < ZERO_EXPONENT / 2, 0)
 
     def digits(self, side: Side) -> Sequence[Tensor]:
@@ -74,17 +75,12 @@ class Operand:
         cut = self._cut
         if cut is None or cut[0] != side:
             panels = zip(*(self._panels(plane, side) for plane in (self._shift, *self._words)), strict=True)
-            digits = [self._device.launch(_CUT, *panel, side.digits) for panel in panels]
+            digits = [self._device.launch(_CUT, *panel, -_SURVEY_LIFT, side.digits) for panel in panels]
             cut = self._cut = side, [panel.view(side.digits, *side.panel) for panel in digits]
         return cut[1]
 
     def _panels(self, plane: Tensor, side: Side) -> Sequence[Tensor]:
-        plane = plane.reshape(self.shape)
-        if side.padded != self.shape:
-            ends = [
-                end for full, used in zip(side.padded, self.shape, strict=True) for end in (full - used, 0)
-            ]
-            plane = torch.nn.functional.pad(plane, ends[::-1])
+        plane = padded(plane.reshape(self.shape), side.padded)
         blocks = plane.reshape(*side.batch, *side.depth, *side.rows).permute(0, 2, 4, 1, 5, 3, 6)
         return blocks.reshape(-1, 1, prod(side.panel)).unbind()
 
@@ -97,7 +93,7 @@ def product(device: Device, a: Operand, b: Operand, normwise: bool = False) -> P
     (batch, k, m), n = a.shape, b.shape[2]
     if split_tiling.is_better_turned(m, n):
         return Planes(*(device.permute(plane, (0, 2, 1)) for plane in product(device, b, a, normwise)))
-    left, right = split_tiling.tile(
+    left, right, columns = split_tiling.tile(
         device.target, device.lnc, (batch, m, n, k), _count_digits(a, b, normwise)
     )
     a_digits, b_digits = a.digits(left), b.digits(right)
@@ -109,7 +105,7 @@ def product(device: Device, a: Operand, b: Operand, normwise: bool = False) -> P
         for item, row, column in combinations(*map(range, counts)):
             first = item * left.depth[0] + depth
             panels = a_digits[first * counts[1] + row], b_digits[first * counts[2] + column]
-            parts.append(device.launch(_MATMUL, *panels))
+            parts.append(device.launch(_MATMUL, *panels, columns))
         part = Planes(*(_assemble(plane, counts)[:batch, :m, :n] for plane in zip(*parts, strict=True)))
         total = part if total is None else add(device, total, part)
     assert total is not None
@@ -135,6 +131,12 @@ def scale(device: Device, x: Planes, factor: float) -> Planes:
         mantissa -= pieces[-1]
     constants = torch.tensor([[*pieces, exponent]], dtype=torch.float32, device="cpu")
     return _elementwise(device, _SCALE, _SCALE_INSTRUCTIONS, x, device.upload(constants))
+
+
+def padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Extend each axis with zeros to `shape`."""
+    ends = [end for full, used in zip(shape, tensor.shape, strict=True) for end in (full - used, 0)]
+    return torch.nn.functional.pad(tensor, ends[::-1]) if any(ends) else tensor
 
 
 def check_finite(planes: Sequence[Planes], factors: Sequence[complex]) -> None:

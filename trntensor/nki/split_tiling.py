@@ -42,8 +42,8 @@ class Side:
 
 
 @lru_cache(maxsize=1024)
-def tile(target: Target, lnc: int, shape: tuple[int, int, int, int], digits: int) -> tuple[Side, Side]:
-    """The sides of A and B for a product of (batch, m, n, k)."""
+def tile(target: Target, lnc: int, shape: tuple[int, int, int, int], digits: int) -> tuple[Side, Side, int]:
+    """The sides of A and B for a product of (batch, m, n, k), and the columns in a block of B."""
     batch, m, n, k = shape
     rows, columns = _padded(even_size(m, _MAX_ROWS, PARTITIONS)), round_up(even_size(n, _MAX_COLUMNS), 2)
     if batch * ceil_div(m, rows) * ceil_div(n, columns) < lnc:  # give the second core a block
@@ -64,9 +64,14 @@ def tile(target: Target, lnc: int, shape: tuple[int, int, int, int], digits: int
     each = _launch_shape(counts, blocks, lnc)
     batches, row_panels, column_panels = zip(map(ceil_div, counts, each), each, strict=True)
     depths = (ceil_div(k, depth), depth)
+    # Blocks of B stay side by side, which can save a layout pass, if DMA takes their rows at its full rate.
+    peak_seconds = PARTITIONS * 2 * columns / target.dma_bytes_per_second
+    is_quick = targets.dma_seconds(target, PARTITIONS * 2 * columns, 2 * columns) < 1.1 * peak_seconds
+    strips = (1, each[2] * columns) if is_quick else (each[2], columns)
     return (
         Side(digits, batches, depths, (*row_panels, rows)),
-        Side(digits, batches, depths, (*column_panels, columns)),
+        Side(digits, batches, depths, (column_panels[0], *strips)),
+        columns,
     )
 
 
@@ -75,9 +80,17 @@ def is_better_turned(m: int, n: int) -> bool:
     return ceil_div(n, PARTITIONS) * ceil_div(m, BANK) < ceil_div(m, PARTITIONS) * ceil_div(n, BANK)
 
 
+def largest_bytes(shape: tuple[int, int, int, int]) -> int:
+    """An upper bound on the bytes of a padded plane of either operand or the result, on any chip."""
+    batch, m, n, k = (
+        extent if extent <= 2 else min(2 * extent, extent * 3 // 2 + PARTITIONS) for extent in shape
+    )
+    return 4 * batch * max(max(m, n, 2) * max(k, 2), max(m, 2) * max(n, 2))
+
+
 def cut_instructions(digits: int) -> int:
     """An upper bound on the instructions of `split_cut` for each tile."""
-    return 9 + 7 * digits
+    return 10 + 7 * digits
 
 
 def flat_elements(lnc: int, tile_instructions: int) -> int:
@@ -88,8 +101,10 @@ def flat_elements(lnc: int, tile_instructions: int) -> int:
 def estimate_seconds(target: Target, lnc: int, shape: tuple[int, int, int, int]) -> float:
     """The modelled time of a product of (batch, m, n, k) with the fewest digits, cuts included."""
     batch, m, n, k = shape
-    left, right = tile(target, lnc, (batch, n, m, k) if is_better_turned(m, n) else shape, MIN_DIGITS)
-    (items, row_blocks, depth, rows), (_, column_blocks, _, columns) = left.panel, right.panel
+    left, right, columns = tile(
+        target, lnc, (batch, n, m, k) if is_better_turned(m, n) else shape, MIN_DIGITS
+    )
+    (items, row_blocks, depth, rows), column_blocks = left.panel, prod(right.rows[1:]) // columns
     products = MIN_DIGITS * (MIN_DIGITS + 1) // 2
     height = min(rows, PARTITIONS)
     cycles = ceil_div(columns, BANK) * targets.matmul_cycles(height, min(columns, BANK), False)
@@ -108,7 +123,7 @@ def estimate_seconds(target: Target, lnc: int, shape: tuple[int, int, int, int])
 
     operands = prod(left.padded) + prod(right.padded)
     results = prod(left.batch) * prod(left.rows) * prod(right.rows)
-    cycles = 45 * operands + 110 * results * (left.depth[0] - 1)  # of the cuts, and of adding launches
+    cycles = 36 * operands + 110 * results * (left.depth[0] - 1)  # of the cuts, and of adding launches
     seconds += cycles / (PARTITIONS * lnc * target.vector_hz) + 2 * target.launch_seconds
     passes = targets.torch_op_seconds(target, lnc, 70 * operands + 60 * results, 2 * prod(shape), fp32=False)
     return seconds + passes + 30 * target.torch_op_seconds + target.sync_seconds

@@ -23,6 +23,7 @@ from trntensor.nki.kernels.split_words import (
     flat_tiles,
     flat_view,
     fresh,
+    fresh_psum,
     load_flat,
     new_planes,
     normalise,
@@ -38,13 +39,16 @@ LIFT = 80  # sums are held times 2**LIFT, which keeps the twentieth digit within
 
 @nki.jit
 def split_cut(
-    shift: nl.NkiTensor, w0: nl.NkiTensor, w1: nl.NkiTensor, w2: nl.NkiTensor, digits: int
+    shift: nl.NkiTensor, w0: nl.NkiTensor, w1: nl.NkiTensor, w2: nl.NkiTensor, offset: int, digits: int
 ) -> nl.NkiTensor:
-    """Cut (w0 + w1 + w2) * 2**(shift - 1), where shift <= 0, into (digits, count). Planes are (1, count)."""
+    """Cut (w0 + w1 + w2) * 2**(shift + offset - 1), at most 1/2, into (digits, count).
+
+    Each plane is (1, count).
+    """
     count = w0.shape[1]
     digits_hbm = nl.ndarray((digits, count), dtype=nl.bfloat16, buffer=nl.shared_hbm)
     for tile in flat_tiles(count):
-        factor = power_of_two(load_flat(shift, tile), LIFT - 1)
+        factor = power_of_two(load_flat(shift, tile), offset + LIFT - 1)
         rest = []
         for word_hbm in (w0, w1, w2):
             word = load_flat(word_hbm, tile)
@@ -57,7 +61,7 @@ def split_cut(
             rounder = 12582912.0 * unit  # numbers near 1.5 * 2**23 units are one unit apart
             leading = chain(fresh(factor), rest[0], nl.add, rounder, nl.subtract, rounder)
             if digit + 1 < digits:
-                combine(rest[0], rest[0], nl.subtract, leading)
+                rest[0] = combine(fresh_psum(leading), rest[0], nl.subtract, leading)
             digit_sbuf = fresh(leading, nl.bfloat16)
             nisa.activation(dst=digit_sbuf, op=nl.copy, data=leading, scale=1.0 / unit)
             nisa.dma_copy(dst=flat_view(digits_hbm, digit, tile), src=digit_sbuf)
@@ -76,24 +80,27 @@ def refill(rest: list[nl.NkiTensor], digits: int) -> list[nl.NkiTensor]:
 
 
 @nki.jit
-def split_matmul(a: nl.NkiTensor, b: nl.NkiTensor) -> tuple[nl.NkiTensor, ...]:
+def split_matmul(a: nl.NkiTensor, b: nl.NkiTensor, columns: int) -> tuple[nl.NkiTensor, ...]:
     """The planes of A.T @ B, each (batch, row blocks * rows, column blocks * columns).
 
-    `a` is (digits, batch, row blocks, depth, rows) and `b` is (digits, batch, column blocks, depth, columns).
-    `depth` and `rows` are at most 128 or multiples of it, and a block fits PSUM.
+    `a` is (digits, batch, row blocks, depth, rows) and `b` is (digits, batch, strips, depth, width), where
+    each strip holds one or more blocks of `columns`. `depth` and `rows` are at most 128 or multiples of it,
+    and a block fits PSUM.
     """
     digits, batch, row_blocks, depth, rows = a.shape
-    column_blocks, columns = b.shape[2], b.shape[4]
+    column_blocks = b.shape[2] * b.shape[4] // columns
     out_hbm = new_planes((batch, row_blocks * rows, column_blocks * columns))
     groups = schedule(digits, depth)
     first, end = core_share(batch * row_blocks * column_blocks)
     for block in range(first, end):
         item, within = divmod(block, row_blocks * column_blocks)
         row, column = divmod(within, column_blocks)
+        strip, start = divmod(column * columns, b.shape[4])
+        b_block = b[:, item, strip, :, nl.ds(start, columns)]
         words = [None, None, None]
         for group in groups:
             level, place, chunks = group
-            term = multiply_group(a[:, item, row], b[:, item, column], level, chunks)
+            term = multiply_group(a[:, item, row], b_block, level, chunks)
             accumulate(words, term, place)
         planes = normalise(words, -LIFT)
         height = min(rows, PARTITIONS)
@@ -176,5 +183,5 @@ def load_chunk(chunk_hbm: nl.NkiTensor) -> nl.NkiTensor:
     terms, width = chunk_hbm.shape
     partitions = min(terms, PARTITIONS)
     chunk_sbuf = nl.ndarray((partitions, terms // partitions, width), dtype=nl.bfloat16, buffer=nl.sbuf)
-    nisa.dma_copy(dst=chunk_sbuf, src=chunk_hbm.reshape(chunk_sbuf.shape))
+    nisa.dma_copy(dst=chunk_sbuf, src=chunk_hbm.reshape_dim(0, (partitions, terms // partitions)))
     return chunk_sbuf

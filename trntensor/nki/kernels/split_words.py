@@ -45,6 +45,11 @@ def fresh(like: nl.NkiTensor, dtype: object = nl.float32) -> nl.NkiTensor:
     return nl.ndarray(like.shape, dtype=dtype, buffer=nl.sbuf)
 
 
+def fresh_psum(like: nl.NkiTensor) -> nl.NkiTensor:
+    """An operation on two tiles takes half as long if one lies in PSUM, since SBUF has one port for both."""
+    return nl.ndarray(like.shape, dtype=nl.float32, buffer=nl.psum)
+
+
 def combine(dst: nl.NkiTensor, x: nl.NkiTensor, op: object, y: nl.NkiTensor) -> nl.NkiTensor:
     nisa.tensor_tensor(dst=dst, data1=x, data2=y, op=op, engine=nisa.engine.vector)
     return dst
@@ -92,11 +97,13 @@ def accumulate(words: list[nl.NkiTensor | None], term: nl.NkiTensor, first: int)
 
 
 def power_of_two(exponent: nl.NkiTensor, offset: int) -> nl.NkiTensor:
-    """2**(exponent + offset), built from its bits, and zero below fp32's normal range."""
+    """2**(exponent + offset) in PSUM, built from its bits, and zero below fp32's normal range."""
     biased = chain(fresh(exponent), exponent, nl.add, 127.0 + offset, nl.maximum, 0.0)
     bits = fresh(exponent, nl.int32)
     nisa.activation(dst=bits, op=nl.copy, data=biased, scale=EXPONENT_UNIT)
-    return bits.view(nl.float32)
+    factor = fresh_psum(exponent)
+    nisa.activation(dst=factor, op=nl.copy, data=bits.view(nl.float32))
+    return factor
 
 
 def normalise(words: list[nl.NkiTensor], offset: int) -> list[nl.NkiTensor]:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from trntensor.nki.launch import Device
 from trntensor.nki.targets import MAX_TENSOR_BYTES
 from trntensor.nki.tiling import PARTITIONS, ceil_div
 from trntensor.plan.records import Step
-from trntensor.runtime.choice import Choice, Work, choose_fused, has_kernel
+from trntensor.runtime.choice import Choice, Work, choose_fused
 from trntensor.runtime.guard import Probe, run_kernel
 from trntensor.runtime.precision import planes
 from trntensor.runtime.precision.arithmetic import Block, DoubleWord
@@ -62,11 +63,12 @@ def choose_precise(
     if step.is_view:
         return Choice("torch" if resident else "host", "a view moves no data")
     batch, m, n, k = shape = real_shape(step, dtype)
+    is_product = len(step.operands) == 2 and (step.roles["k"] or (step.roles["m"] and step.roles["n"]))
     is_sum = resident and len(step.operands) == 1
-    if not (has_kernel(step) or is_sum) or (m * n < 16 and batch * ceil_div(k, PARTITIONS) > 256):
+    if not (is_product or is_sum) or (m * n < 16 and batch * ceil_div(k, PARTITIONS) > 256):
         return Choice("host", "dd, with too little of a matrix product for the Tensor engine")
     read, written = batch * (m + n) * k, batch * m * n
-    if resident and 4 * max(batch * max(m, n) * k, written) >= MAX_TENSOR_BYTES // 2:
+    if resident and split_tiling.largest_bytes(shape) >= MAX_TENSOR_BYTES:
         return Choice("host", "dd, with tensors too large for the device once they are padded")
     work = Work(
         _HOST_PRODUCTS * batch * m * n * k + _HOST_PASSES * (read + written),
@@ -111,7 +113,8 @@ def on_chip(device: Device, kernel: Callable[[], T], on_host: Callable[[], T]) -
     if not has_kernels(device):
         return on_host()
     try:
-        return run_kernel(device, PROBE, kernel, on_host)
+        with torch._C._DisableAutocast():  # on every device: float16 could not hold the survey of |A||B|
+            return run_kernel(device, PROBE, kernel, on_host)
     except split.RangeError as error:
         warnings.warn(f'a step with precision="dd" runs on the host: {error}', RangeWarning, stacklevel=2)
     return on_host()
@@ -125,30 +128,31 @@ class ChipDoubleWord(DoubleWord):
     def __init__(self, device: Device, is_tight: bool) -> None:
         super().__init__(is_tight)
         self._device = device
+        self._largest: Block | None = None
 
     def best_bytes(self, block: Block) -> int:
-        # Each block of an operand is uploaded again for each block of the other, so blocks are as large as
-        # the device's tensors allow. At 16 bytes or more for each one's, this keeps them under 1 GiB.
-        return 2**34
+        # A block of one operand is uploaded again for each block of the other, so blocks are large. This
+        # allows 2**26 elements, whose planes stay under the device's 2 GiB however they are padded.
+        return 2**33
 
     def outer_product(self, a: Words, b: Words, empty_like: EmptyLike) -> Words:
         return self.real_product(a, b, empty_like)
 
     def finite_product(self, a: Words, b: Words, empty_like: EmptyLike) -> Words:
-        return on_chip(
-            self._device, lambda: _round_trip(self._device, a, b), lambda: self._on_host(a, b, empty_like)
-        )
+        on_host = partial(super().finite_product, a, b, empty_like)
+        return on_chip(self._device, partial(self._round_trip, a, b), on_host)
 
-    def _on_host(self, a: Words, b: Words, empty_like: EmptyLike) -> Words:
-        return DoubleWord(is_tight=True).finite_product(a, b, empty_like)
+    def _round_trip(self, a: Words, b: Words) -> Words:
+        (batch, m, k), n = a[0].shape, b[0].shape[2]
+        # A step's first block is its largest. Padding the others to it spares compiling for each shape.
+        full = self._largest = self._largest or Block(batch, m, n, k)
+        left = self._operand(tuple(word.mT for word in a), (full.batch, full.k, full.m))
+        result = multiply(self._device, left, self._operand(b, (full.batch, full.k, full.n)))
+        return planes.download(self._device, split.Planes(*(plane[:batch, :m, :n] for plane in result)))
 
-
-def _round_trip(device: Device, a: Words, b: Words) -> Words:
-    left, right = (
-        split.Operand(device, planes.upload(device, words), Block(*words[0].shape, 1)[:3])
-        for words in (tuple(word.mT for word in a), b)
-    )
-    return planes.download(device, multiply(device, left, right))
+    def _operand(self, words: Words, shape: tuple[int, int, int]) -> split.Operand:
+        padded = tuple(split.padded(word, shape) for word in words)
+        return split.Operand(self._device, planes.upload(self._device, padded), shape)
 
 
 def _run_probe(device: Device) -> tuple[Tensor, Tensor]:

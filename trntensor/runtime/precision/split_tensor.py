@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trntensor.errors import BackendError
 from trntensor.nki import split
+from trntensor.nki.device import is_resident
 from trntensor.nki.launch import WIDE_DTYPES, Device, OnDevice, dtype_name
 from trntensor.nki.split import Operand, Planes
 from trntensor.runtime.precision import planes
@@ -27,8 +28,11 @@ _COPIES = {aten.cat, aten.clone, aten.flip, aten.index, aten.index_select, aten.
 _FILLS = {aten.empty_like: 0, aten.zeros_like: 0, aten.ones_like: 1}
 _FILLS |= {aten.new_empty: 0, aten.new_empty_strided: 0, aten.new_zeros: 0, aten.new_ones: 1}
 _ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.neg, aten.add_, aten.sub_, aten.mul_}
-# Their work is a copy's, but zero is not the same in every plane.
+# Gradients need these, and they do not treat the planes alike.
 _ON_HOST = {aten.diagonal_backward, aten.select_backward, aten.slice_backward, aten.sum}
+_ON_HOST |= {aten.index_add, aten.index_put, aten.where}
+# Torch takes these for views, but the planes cannot give one.
+_FALSE_VIEWS = {aten._conj, aten.view_as_real, aten.view_as_complex}
 
 _KEPT_CUTS = 4
 
@@ -43,6 +47,7 @@ class Split(OnDevice):
     parts: tuple[Planes, ...]  # the real part and, if it is complex, the imaginary
     _layout: Tensor  # on "meta": XLA's strides say nothing of which view a tensor is
     _cuts: dict[Hashable, Operand]  # shared by all views of the same planes
+    _is_writable = True
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -79,7 +84,11 @@ class Split(OnDevice):
         if operation in _ARITHMETIC and "out" not in kwargs:
             return _arithmetic(operation, self, args, kwargs)
         if operation in _ON_HOST and "out" not in kwargs:
-            return _place(self.home, func(args[0].cpu(), *args[1:], **kwargs))
+            return _on_host(func, self, args, kwargs)
+        if operation in _FALSE_VIEWS:
+            result = self._conjugate() if operation is aten._conj else _on_host(func, self, args, kwargs)
+            result._is_writable = False
+            return result
         if operation in _FILLS and kwargs.get("dtype") in (None, self.dtype):
             return self.filled(args[1] if len(args) > 1 else self.shape, _FILLS[operation])
         if operation is aten.copy_:
@@ -88,8 +97,6 @@ class Split(OnDevice):
             return _copy(self, self.filled((), 0))
         if operation is aten._to_copy:
             return self._cast(kwargs.get("dtype") or self.dtype)
-        if operation is aten._conj:
-            return Split((self.parts[0], split.scale(self.home, self.parts[1], -1)), self.home).clone()
         if operation is aten._local_scalar_dense:
             return self.cpu().item()
         raise _refusal(operation, self)
@@ -152,6 +159,9 @@ class Split(OnDevice):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().cpu().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
+    def _conjugate(self) -> Any:
+        return Split((self.parts[0], split.scale(self.home, self.parts[1], -1)), self.home).clone()
+
     def _cast(self, dtype: torch.dtype) -> Tensor:
         if dtype == self.dtype:
             return self.clone()
@@ -200,6 +210,12 @@ def _place(device: Device, tensor: Tensor) -> Tensor:
     return from_words(device, (tensor,)) if tensor.dtype in WIDE_DTYPES else device.upload(tensor)
 
 
+def _on_host(func: Any, like: Split, args: Any, kwargs: dict[str, Any]) -> Any:
+    return _place(
+        like.home, func(*tree_map_only(Tensor, lambda x: x.cpu() if is_resident(x) else x, args), **kwargs)
+    )
+
+
 def _as_split(like: Split, value: Tensor | complex, dtype: torch.dtype) -> Split:
     if not isinstance(value, Split):
         host = value.cpu() if isinstance(value, Tensor) else torch.tensor(value, dtype=dtype, device="cpu")
@@ -223,7 +239,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def wrap(parts: Sequence[Sequence[Tensor]], layout: Tensor) -> Split:
         view = Split([Planes(*part) for part in parts], base.home, layout)
-        view._cuts = base._cuts
+        view._cuts, view._is_writable = base._cuts, base._is_writable
         return view
 
     if isinstance(layout, Tensor):
@@ -244,6 +260,10 @@ def _rearrange(func: Any, like: Split, args: Any, kwargs: dict[str, Any]) -> Spl
 def _copy(target: Tensor, source: Tensor) -> Tensor:
     if not isinstance(target, Split):
         return target.copy_(source.cpu().to(target.dtype))
+    if not target._is_writable:
+        raise BackendError(
+            "the conjugate, real or imaginary part of a split tensor is a copy: clone it to write"
+        )
     target._cuts.clear()
     _each_plane(aten.copy_.default, len(target.parts), (target, _as_split(target, source, target.dtype)), {})
     return target

@@ -34,7 +34,7 @@ def power_of_two(exponent: Tensor) -> Tensor:
 
 def scale(x: Tensor, exponent: Tensor, out: Tensor | None = None) -> Tensor:
     """x * 2**exponent for any exponent. `torch.ldexp` forms the power first, which may overflow."""
-    if not exponent.is_meta and exponent.abs().max() > _NORMAL_EXPONENT:
+    if not exponent.is_meta and (exponent.abs() > _NORMAL_EXPONENT).any():
         exponent = exponent.clamp(-3 * _NORMAL_EXPONENT, 3 * _NORMAL_EXPONENT)
         # The largest factor comes last, so that a subnormal result is rounded only once.
         last = exponent.clamp(-_NORMAL_EXPONENT, _NORMAL_EXPONENT)
