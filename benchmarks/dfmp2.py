@@ -102,10 +102,10 @@ def run(quick: bool) -> str:
         ("float64 energy, extra memory", f"{extra / 1e6:.0f} MB", "under 100 MB"),
     ]
     method = (
-        f"`{molecule}.xyz` in {basis}, (nocc, nvir, naux) = {b.shape}, on {torch.get_num_threads()} threads; best of "
-        "interleaved runs. The peers are PySCF's `dfmp2.kernel` with its integrals ready and `with_t2=False`, and "
-        f"`dfmp2._init_mp_df_eris`. The rate counts nocc(nocc+1)·nvir²·naux flops, against a {edge}³ `torch.mm`. Extra "
-        "memory is the growth of the resident set in a fresh process."
+        f"`{molecule}.xyz` in {basis}, (nocc, nvir, naux) = {b.shape}, on {torch.get_num_threads()} threads; "
+        "best of interleaved runs. The peers are PySCF's `dfmp2.kernel` with its integrals ready and "
+        "`with_t2=False`, and `dfmp2._init_mp_df_eris`. The rate counts nocc(nocc+1)·nvir²·naux flops, "
+        f"against a {edge}³ `torch.mm`. Extra memory is the growth of the resident set in a fresh process."
     )
     return f"{method}\n\n{table(('Work', 'Measured', 'Target'), rows)}"
 

@@ -74,13 +74,15 @@ def run(quick: bool) -> str:
         error = abs(result["energy"] / base["energy"] - 1)
         if not error < 1e-12:
             raise AssertionError(f"the energy from {store} differs from the one in memory: {results}")
-        growth = f"{result['growth_bytes'] / 2**20:.0f} MiB ({result['growth_bytes'] / limit_bytes:.2f} of the limit)"
+        share = result["growth_bytes"] / limit_bytes
+        growth = f"{result['growth_bytes'] / 2**20:.0f} MiB ({share:.2f} of the limit)"
         seconds = f"{result['seconds']:.1f} s ({result['seconds'] / base['seconds']:.2f}x)"
         rows.append((store, growth, "within the limit", seconds, f"{error:.0e}"))
     method = (
-        f"`ao_to_mo_transform` and `mp2_energy` on random packed float64 integrals of {limit_bytes * 10 / 2**20:.0f} "
-        f"MiB (nbasis {nbasis}, nocc {nocc}, naux {naux}) under a limit of {limit_bytes / 2**20:.0f} MiB, once each in "
-        "a fresh process. The files were just written, so the page cache serves them: a cold disk adds its own time."
+        "`ao_to_mo_transform` and `mp2_energy` on random packed float64 integrals of "
+        f"{limit_bytes * 10 / 2**20:.0f} MiB (nbasis {nbasis}, nocc {nocc}, naux {naux}) under a limit of "
+        f"{limit_bytes / 2**20:.0f} MiB, once each in a fresh process. The files were just written, so the "
+        "page cache serves them: a cold disk adds its own time."
     )
     header = ("Integrals and B in", "Growth of the resident set", "Target", "Time", "Relative difference")
     return f"{method}\n\n{table(header, rows)}"

@@ -43,7 +43,7 @@ def energy(b, eps_occ, eps_vir):
 
 
 def transform_inputs(layout, nbasis, nocc, nvir, naux, dtype=torch.float64, seed=0):
-    """Return the operands and their B. Only packed integrals are Hermitian, so that a transposed one shows."""
+    """Return the operands and their B. Only packed integrals are Hermitian, so that a transpose shows."""
     rng = np.random.default_rng(seed)
     eri, c_occ, c_vir = (
         draw(rng, s, dtype) for s in ((naux, nbasis, nbasis), (nbasis, nocc), (nbasis, nvir))

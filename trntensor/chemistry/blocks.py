@@ -21,15 +21,18 @@ _ALIGN_BYTES = 64
 
 
 def fit(name: str, limit_bytes: int | None, need_bytes: Callable[[int], int], most: int) -> int:
-    """Return the largest block, of 1 to `most`, whose need fits the limit or, with none, the free memory."""
-    if limit_bytes is None and need_bytes(most) <= _ALWAYS_FREE_BYTES:
+    """Return the largest block, of 1 to `most`, whose need fits both the limit and the free memory."""
+    allowed, source = limit_bytes, "memory_limit"
+    if need_bytes(most) > _ALWAYS_FREE_BYTES:
+        free = available_bytes()
+        if allowed is None or free < allowed:
+            allowed, source = free, "the free memory"
+    if allowed is None:
         return most
-    allowed = available_bytes() if limit_bytes is None else limit_bytes
     part, whole = _SHARE
     size = bisect_right(range(1, most + 1), allowed * part // whole, key=need_bytes)
     if size == 0:
         least = -(-need_bytes(1) * whole // part)
-        source = "the free memory" if limit_bytes is None else "memory_limit"
         raise MemoryLimitError(
             f"{name}: {source} is {format_bytes(allowed)}, and the least that would do is {least} bytes "
             f"({format_bytes(least)})"

@@ -164,9 +164,8 @@ def start_call(
         raise EinsumError(f"{name}: precision must be 'fast', 'kahan' or 'dd', not {precision!r}")
     chosen = natural_dtype if dtype is None else read_dtype(dtype)
     if not isinstance(chosen, torch.dtype) or chosen not in _DTYPES:
-        raise CastingError(
-            f"{name} computes in {', '.join(map(dtype_name, _DTYPES))}, not {str(chosen).removeprefix('torch.')}: pass dtype="
-        )
+        known, found = ", ".join(map(dtype_name, _DTYPES)), str(chosen).removeprefix("torch.")
+        raise CastingError(f"{name} computes in {known}, not {found}: pass one of these as dtype=")
     if natural_dtype.is_complex and not chosen.is_complex:
         raise CastingError(f"{name}: dtype {dtype_name(chosen)} would drop the operands' imaginary parts")
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]

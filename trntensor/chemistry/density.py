@@ -17,8 +17,8 @@ def density_blocks(
 ) -> tuple[Tensor, Tensor]:
     """Return what the pairs of `first` and `second` add to the occupied and virtual blocks of `first`'s spin.
 
-    With t = T / D and u = direct t[i, a, j, b] - exchange t[i, b, j, a], they are -t[i, ...] conj(u[k, ...]) and
-    conj(t[:, a, ...]) u[:, c, ...]. Every i and a must be at hand together, so blocks are cut from j and b.
+    With t = T / D and u = direct t[iajb] - exchange t[ibja], they are -t[iajb] conj(u[kajb]) and
+    conj(t[iajb]) u[icjb]. Every i and a must be at hand together, so blocks are cut from j and b.
     """
     (nocc, nvir, naux), (nocc2, nvir2, _) = first.shape, second.shape
     wide, dtype = torch.promote_types(call.dtype, torch.float64), call.working_dtype

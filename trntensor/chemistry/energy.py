@@ -35,10 +35,10 @@ def mp2_energy(
 ) -> Any:
     """Return the sum over i, j, a, b of conj(T[ijab]) (2 T[ijab] - T[ijba]) / D, 0-d and in B's real dtype.
 
-    T[ijab] is the sum over P of B[i, a, P] B[j, b, P], and is never held whole. D is eps_occ[i] + eps_occ[j] -
-    eps_vir[a] - eps_vir[b]. B may be a memory map or an HDF5 dataset. `memory_limit` bounds what the call
-    allocates, `distributed` deals the pairs out to the ranks of a process group, and `dtype` is what B is
-    rounded to, a block at a time.
+    T[ijab] is the sum over P of B[i, a, P] B[j, b, P], and is never held whole. D is eps_occ[i] +
+    eps_occ[j] - eps_vir[a] - eps_vir[b]. B may be a memory map or an HDF5 dataset. `memory_limit` bounds what
+    the call allocates, `distributed` deals the pairs out to the ranks of a process group, and `dtype` is what
+    B is rounded to, a block at a time.
     """
     arguments = (B, eps_occ, eps_vir)
     options = dict(precision=precision, memory_limit=memory_limit, distributed=distributed, dtype=dtype)
@@ -62,8 +62,8 @@ def mp2_pair_energies(
 ) -> tuple[Any, Any]:
     """Return the same-spin and opposite-spin energies of each ordered pair of occupied orbitals.
 
-    Both are symmetric (nocc, nocc), in float64 and on the host, and all their elements add up to `mp2_energy`,
-    whose arguments this takes.
+    Both are symmetric (nocc, nocc), in float64 and on the host, and all their elements add up to
+    `mp2_energy`, whose arguments this takes.
     """
     arguments = (B, eps_occ, eps_vir)
     options = dict(precision=precision, memory_limit=memory_limit, distributed=distributed, dtype=dtype)
@@ -76,7 +76,7 @@ def mp2_pair_energies(
 
 
 def same_spin(sums: Tensor) -> Tensor:
-    """Direct less exchange. Two electrons of one spin never share an orbital, so the diagonal is exactly 0."""
+    """Direct less exchange. Two electrons of one spin never share an orbital, so the diagonal is 0."""
     difference = sums[0] - sums[1]
     return difference.triu(1) + difference.tril(-1)
 

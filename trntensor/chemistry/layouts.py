@@ -73,8 +73,8 @@ def read_layout(call: str, shape: Sequence[int], layout: object, nbasis: int) ->
         other = "Pmn" if name == "mnP" else "mnP"
         hint = f"; it would fit layout={other!r}" if fitting[other] == (nbasis, nbasis) else ""
         raise EinsumError(
-            f"{call}: eri has shape {shape}, but layout {name!r} is {_SHAPES[name]} and the coefficients have "
-            f"nbasis = {nbasis} rows{hint}"
+            f"{call}: eri has shape {shape}, but layout {name!r} is {_SHAPES[name]} and the coefficients "
+            f"have nbasis = {nbasis} rows{hint}"
         )
     return found
 

@@ -38,8 +38,8 @@ def check_shapes(call: str, orbitals: Orbitals) -> None:
     ):
         if eps.shape != (extent,):
             raise EinsumError(
-                f"{call}: {name} has shape {tuple(eps.shape)}, but B is (nocc, nvir, naux) = {shape}, so it must "
-                f"be ({extent},)"
+                f"{call}: {name} has shape {tuple(eps.shape)}, but B is (nocc, nvir, naux) = {shape}, "
+                f"so it must be ({extent},)"
             )
         if eps.is_complex() or eps.dtype == torch.bool:
             raise CastingError(f"{call}: {name} is {eps.dtype}, and orbital energies must be real numbers")

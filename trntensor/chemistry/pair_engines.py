@@ -32,7 +32,7 @@ STORED_ROWS = 8192
 
 
 class Engine(ABC):
-    """Holds two blocks of occupied orbitals at a time, of `block_edge` each, and sums their pairs by tiles."""
+    """Holds two blocks of `block_edge` occupied orbitals at a time, and sums their pairs by tiles."""
 
     block_edge: int
 
@@ -81,7 +81,7 @@ class HostEngine(TiledEngine):
         self.diagonal_edge = self._edge(DIAGONAL_ROWS)
         most = self._edge(TILE_ROWS)
         if any(is_stored(side.b) for side in self.sides):
-            # What is read falls as the blocks grow, so they get the memory, and tiles a quarter of their edge.
+            # Less is read as blocks grow, so they come first, and tiles get at least a quarter of their edge.
             def need(edge: int) -> int:
                 return buffer_bytes(self._buffers(edge, min(most, -(-edge // 4))))
 

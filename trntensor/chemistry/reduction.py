@@ -5,7 +5,7 @@ from torch import Tensor
 
 from trntensor.chemistry.blocks import Buffer, as_slice, cut, shaped
 
-# Each of the three float64 arrays that a reduction passes over holds about this many elements, to stay in cache.
+# The size of each of the three float64 arrays that a reduction passes over, which should stay in cache.
 CHUNK_ELEMENTS = 2**16
 
 
@@ -15,7 +15,7 @@ def denominators(occ: Tensor, vir: Tensor, occ2: Tensor, vir2: Tensor) -> Tensor
 
 
 def reduce_anywhere(t: Tensor, d: Tensor, exchange: bool) -> Tensor:
-    """Return the direct and exchange sums (2, i, j) of T and D, both (i, a, j, b), by plain torch operations."""
+    """Return the direct and exchange sums (2, i, j) of T and D, both (i, a, j, b), by plain torch."""
     sums = []
     for part in _real_parts(t):
         amplitudes = part / d

@@ -49,8 +49,8 @@ def ao_to_mo_transform(
     c_occ, c_vir = take_tensor(_NAME, "C_occ", C_occ), take_tensor(_NAME, "C_vir", C_vir)
     if c_occ.ndim != 2 or c_vir.ndim != 2 or len(c_occ) != len(c_vir):
         raise EinsumError(
-            f"{_NAME}: C_occ and C_vir must be (nbasis, nocc) and (nbasis, nvir), not {tuple(c_occ.shape)} and "
-            f"{tuple(c_vir.shape)}"
+            f"{_NAME}: C_occ and C_vir must be (nbasis, nocc) and (nbasis, nvir), not "
+            f"{tuple(c_occ.shape)} and {tuple(c_vir.shape)}"
         )
     found = read_layout(_NAME, eri.shape, layout, len(c_occ))
     natural = reduce(torch.promote_types, map(torch_dtype, (eri, c_occ, c_vir)))
@@ -65,8 +65,8 @@ def ao_to_mo_transform(
     call = start_call(_NAME, (*arguments, out), natural, dtype, precision, memory_limit)
     if torch.promote_types(torch_dtype(out), call.dtype) != torch_dtype(out):
         raise CastingError(
-            f"{_NAME}: out is {dtype_name(torch_dtype(out))}, which cannot hold a {dtype_name(call.dtype)} result. "
-            "To round it, pass dtype= as well"
+            f"{_NAME}: out is {dtype_name(torch_dtype(out))}, which cannot hold a "
+            f"{dtype_name(call.dtype)} result. To round it, pass dtype= as well"
         )
     names = ("eri", "C_occ", "C_vir")
     shared = [

@@ -22,13 +22,13 @@ from trntensor.runtime.guard import run_kernel
 from trntensor.runtime.operands import write_block
 from trntensor.runtime.workspace import new_result
 
-# Unpacked integrals, in the blocks that einsum is given. The fused kernel unpacks nothing, and has no such cap.
+# Unpacked integrals, in a block that einsum is given. The fused kernel unpacks nothing, and has no such cap.
 _EINSUM_BLOCK_BYTES = 2**27
 
 
 def run_transform(
     call: Call, eri: Operand, layout: Layout, c_occ: Tensor, c_vir: Tensor, out: Operand | None
-) -> Tensor:
+) -> Operand:
     """Return B, in `out` if that is given."""
     shape = (c_occ.shape[1], c_vir.shape[1], layout.naux)
     route = call.route(partial(_choose, call, eri, layout, c_occ, c_vir))
@@ -128,7 +128,9 @@ def transform_gradients(
     occ_sum, vir_sum = (torch.zeros_like(c, dtype=call.working_dtype) for c in (left, right))
     term = layout.term
     size = (
-        _block_size(call, eri, layout, *grad.shape[:2], is_fused=False) if grad.numel() and len(left) else 1
+        _block_size(call, eri, layout, len(grad), grad.shape[1], is_fused=False)
+        if grad.numel() and len(left)
+        else 1
     )
     for aux in cut(range(layout.naux), size):
         g = move(grad[:, :, as_slice(aux)], dtype, place)

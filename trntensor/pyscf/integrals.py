@@ -124,7 +124,7 @@ def transformed(
             middle = time.perf_counter()
             naux = int(with_df.get_naoaux())
             shapes = [(len(channel.occupied), len(channel.virtual), naux) for channel in channels]
-            b_bytes = sum(map(prod, shapes)) * call.dtype.itemsize
+            b_bytes = sum(prod(shape) for shape in shapes) * call.dtype.itemsize
             is_spilled = b_bytes > allowed // 4
             kept_bytes = 0 if is_spilled else b_bytes
             if may_be_resident and not is_spilled and _stays_on_device(call, with_df._cderi, b_bytes):
@@ -216,7 +216,7 @@ def _stream(call: Call, with_df: Any, channels: Sequence[Channel], b: Sequence[O
 
 
 def _spill(files: contextlib.ExitStack, shape: tuple[int, int, int], call: Call) -> np.memmap:
-    """An unnamed file for B. P is outermost, so that the transform writes, and the energy reads, long runs."""
+    """An unnamed file for B. P is outermost, so that both writes and reads are of long runs."""
     from pyscf import lib
 
     nocc, nvir, naux = shape

@@ -38,9 +38,9 @@ def dfmp2(
 ) -> MP2Result:
     """Return the DF-MP2 energies of a converged RHF or UHF mean field, which is left as it is.
 
-    `auxbasis` defaults to the RI set of the orbital basis, whatever the SCF fitted with. `frozen` is a count of
-    the lowest orbitals, a list of orbitals, or "auto" for the chemical core. Integrals and B that do not fit
-    `memory_limit`, or the free memory, go to files in PySCF's TMPDIR.
+    `auxbasis` defaults to the RI set of the orbital basis, whatever the SCF fitted with. `frozen` is a count
+    of the lowest orbitals, a list of orbitals, or "auto" for the chemical core. Integrals and B that do not
+    fit `memory_limit`, or the free memory, go to files in PySCF's TMPDIR.
     """
     require_pyscf("dfmp2")
     channels = read_channels(mf, frozen)
@@ -86,8 +86,8 @@ def _stages(
         if call.limit_bytes is None:
             raise
         raise MemoryLimitError(
-            f"dfmp2: memory_limit {format_bytes(call.limit_bytes)} is too small. A stage gets a third of it or "
-            f"more, and one reports: {error}"
+            f"dfmp2: memory_limit {format_bytes(call.limit_bytes)} is too small. A stage gets a third of "
+            f"it or more, and one reports: {error}"
         ) from None
 
 

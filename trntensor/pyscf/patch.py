@@ -42,8 +42,8 @@ _swaps: list[tuple[Any, Any]] = []  # (PySCF's function, its stand-in)
 def patch_einsum(*, precision: str = "fast") -> Iterator[EinsumStats]:
     """Inside the block, send `lib.einsum`, its aliases, and `numpy.einsum` in `pyscf.cc` through trntensor.
 
-    The patch is for the whole process, since PySCF contracts in threads of its own. Blocks may nest and overlap;
-    when the last one ends, however it ends, everything is put back.
+    The patch is for the whole process, since PySCF contracts in threads of its own. Blocks may nest and
+    overlap; when the last one ends, however it ends, everything is put back.
     """
     require_pyscf("patch_einsum")
     if precision not in ("fast", "kahan", "dd"):
@@ -94,7 +94,7 @@ def _translate(arguments: Sequence[Any], given: dict[str, Any], precision: str) 
 
 
 class _NumPy(ModuleType):
-    """NumPy as `pyscf.cc` sees it. The real module must keep its einsum: `lib.direct_sum` writes to its flags."""
+    """NumPy as `pyscf.cc` sees it. The real module must keep its einsum, on which `lib.direct_sum` relies."""
 
     einsum = staticmethod(_stand_in(np.einsum))
 

@@ -70,8 +70,8 @@ def _check_reference(mf: Any) -> bool:
         raise EinsumError("dfmp2 needs a converged SCF, and this one has not converged: raise mf.max_cycle")
     if np.any(mf.level_shift) and not mf.conv_check:
         raise EinsumError(
-            "dfmp2 needs true orbital energies, and with conv_check off these may still hold the level shift: "
-            "set mf.conv_check = True and run the SCF again"
+            "dfmp2 needs true orbital energies, and with conv_check off these may still hold the level "
+            "shift: set mf.conv_check = True and run the SCF again"
         )
     return isinstance(mf, scf.uhf.UHF)
 
@@ -81,8 +81,8 @@ def _check_orbitals(
 ) -> None:
     if coefficients.shape != (len(overlap), energies.size) or not energies.shape == occupations.shape:
         raise EinsumError(
-            f"dfmp2: mo_coeff {coefficients.shape}, mo_energy {energies.shape} and mo_occ {occupations.shape} do "
-            f"not fit each other and the molecule's {len(overlap)} basis functions"
+            f"dfmp2: mo_coeff {coefficients.shape}, mo_energy {energies.shape} and mo_occ "
+            f"{occupations.shape} do not fit each other and the molecule's {len(overlap)} basis functions"
         )
     partial = np.flatnonzero(~(np.minimum(abs(occupations), abs(occupations - full)) < _OCCUPATION_TOLERANCE))
     if len(partial):
@@ -93,8 +93,8 @@ def _check_orbitals(
     error = abs(coefficients.conj().T @ overlap @ coefficients - np.eye(energies.size)).max(initial=0)
     if not error < _OVERLAP_TOLERANCE:
         raise EinsumError(
-            f"dfmp2: the orbitals are not orthonormal in mf.mol's basis (off by {error:.1e}). If the molecule has "
-            "changed since the SCF, run it again"
+            f"dfmp2: the orbitals are not orthonormal in mf.mol's basis (off by {error:.1e}). If the "
+            "molecule has changed since the SCF, run it again"
         )
 
 

@@ -20,8 +20,8 @@ class MP2Result:
     e_corr_os: float
     auxbasis: str | dict[str, str]  # by atom, where they differ
     naux: int
-    # (same_spin, opposite_spin), over ordered pairs of correlated occupied orbitals. For UHF the first is block
-    # diagonal, alpha then beta, and the second is (alpha, beta).
+    # (same_spin, opposite_spin), over ordered pairs of correlated occupied orbitals. For UHF the first is
+    # block diagonal, alpha then beta, and the second is (alpha, beta).
     pair_energies: tuple[np.ndarray, np.ndarray] = field(repr=False)
     seconds: dict[str, float] = field(repr=False)  # "integrals", "transform" and "energy"
     _channels: tuple[Channel, ...] = field(repr=False)
@@ -36,7 +36,7 @@ class MP2Result:
         return self.e_scf + self.e_corr
 
     def scaled(self, os: float = 6 / 5, ss: float = 1 / 3) -> float:
-        """The correlation energy with its opposite-spin and same-spin parts scaled; by default as in SCS-MP2."""
+        """The correlation energy with its two spin components scaled; by default as in SCS-MP2."""
         return os * self.e_corr_os + ss * self.e_corr_ss
 
     @property
@@ -65,7 +65,7 @@ class MP2Result:
         return self._by_spin([channel.frozen for channel in self._channels])
 
     def make_rdm1(self, ao_repr: bool = False) -> Any:
-        """The unrelaxed one-particle density over all orbitals, or over the atomic basis; (alpha, beta) for UHF.
+        """The unrelaxed one-particle density, over all orbitals or the atomic basis; (alpha, beta) for UHF.
 
         The first use computes the integrals again, with the options and backend of the `dfmp2` call.
         """
