@@ -134,7 +134,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten._local_scalar_dense.default:
         count_transfer(from_device=size_bytes(inputs[0]))
     elif not (func.is_view or torch.Tag.inplace_view in func.tags or func.overloadpacket in _FREE):
-        _charge(func, args, inputs, outputs)
+        _charge(func, args, [t for t in inputs if t is not kwargs.get("out")], outputs)
 
     for tensor in written:
         if isinstance(tensor, Resident) and torch.Tag.inplace_view not in func.tags:
@@ -182,9 +182,10 @@ def _charge(func: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -
         return
     operation = func.overloadpacket
     read = [] if operation in _READS_NOTHING else inputs[1:] if operation is aten.copy_ else inputs
-    flops = 0
+    flops, fp32 = 0, True
     if operation in _PRODUCTS:
         flops = 2 * outputs[0].numel() * args[-2].shape[-1]
+        fp32 = args[-2].element_size() > 2
     report.record_torch_op(
-        operation.__name__, sum(map(size_bytes, read)), sum(map(size_bytes, outputs)), flops=flops
+        operation.__name__, sum(map(size_bytes, read)), sum(map(size_bytes, outputs)), flops=flops, fp32=fp32
     )

@@ -20,7 +20,8 @@ KernelSeconds = Callable[[Target, int], float]
 
 # Round figures for one thread of a current server processor. They decide only close calls.
 _HOST_MULTIPLY_ADDS_PER_SECOND = 40e9  # in float32
-_HOST_BYTES_PER_SECOND = 5e9
+_HOST_BYTES_PER_SECOND = 10e9
+_HOST_MOST_BYTES_PER_SECOND = 100e9  # of all threads together
 _HOST_CALL_SECONDS = 5e-6
 
 _NAMES = {"host": "host", "torch": "torch on the device", "nki": "NKI"}
@@ -56,12 +57,13 @@ def choose(
     resident = resident or (False,) * len(step.operands)
     if step.is_view:
         return Choice("torch" if resident[0] else "host", "a view moves no data")
+    work = _work(step, dtype, resident)
     if len(step.operands) == 1:
-        return choose_fused(_work(step, dtype, resident), dtype, None, device)
+        return choose_fused(work, dtype, None, device)
     real = torch.float32 if dtype == torch.complex64 else dtype
     seconds = partial(_gemm_seconds, step, real, 4 if dtype.is_complex else 1)
     name = probes.gemm(real).name if real in KERNEL_DTYPES else None
-    return choose_fused(_work(step, dtype, resident), dtype, seconds, device, name)
+    return choose_fused(work, dtype, seconds, device, name)
 
 
 def choose_program(
@@ -157,8 +159,12 @@ def _cheapest(
     """Compare warm calls: compiling is paid once, and is not counted."""
     multiply_adds = work.multiply_adds * (4 if dtype.is_complex else 1)
     moved_bytes = work.read_bytes + work.write_bytes + work.torch_bytes
-    busy = max(multiply_adds / _HOST_MULTIPLY_ADDS_PER_SECOND, moved_bytes / _HOST_BYTES_PER_SECOND)
-    seconds: dict[Place, float] = {"host": _HOST_CALL_SECONDS + busy / torch.get_num_threads()}
+    threads = torch.get_num_threads()
+    busy = max(
+        multiply_adds / (threads * _HOST_MULTIPLY_ADDS_PER_SECOND),
+        moved_bytes / min(threads * _HOST_BYTES_PER_SECOND, _HOST_MOST_BYTES_PER_SECOND),
+    )
+    seconds: dict[Place, float] = {"host": _HOST_CALL_SECONDS + busy}
     if work.resident:
         seconds["host"] += _link_seconds(target, work.write_bytes, work.read_bytes - work.upload_bytes)
 
@@ -167,8 +173,9 @@ def _cheapest(
         fp32 = dtype.itemsize > 2
         busy = targets.torch_op_seconds(target, lnc, moved_bytes, 2 * multiply_adds, fp32)
         seconds["torch"] = link + busy + (work.torch_ops - 1) * target.torch_op_seconds
+    fits = not work.resident or work.write_bytes < MAX_TENSOR_BYTES  # the host gathers its result in parts
     # A small call is settled without tiling a kernel for it.
-    if kernel_seconds is not None and link + target.launch_seconds < min(seconds.values()):
+    if kernel_seconds is not None and fits and link + target.launch_seconds < min(seconds.values()):
         seconds["nki"] = link + kernel_seconds(target, lnc)
 
     ranked = sorted(seconds, key=seconds.__getitem__)

@@ -17,7 +17,7 @@ from trntensor.nki.launch import (
     untracked,
     wide_error,
 )
-from trntensor.nki.targets import MAX_TENSOR_BYTES
+from trntensor.nki.tiling import MAX_TENSOR_BYTES
 from trntensor.plan.records import Step
 from trntensor.runtime import probes
 from trntensor.runtime.choice import Place, choose, choose_transform

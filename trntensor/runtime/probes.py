@@ -19,9 +19,8 @@ _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _STEPS = {
     "matmul": ("bik,bkj->bij", ((2, 130, 140), (2, 140, 150))),
     "multiply": ("bk,bk->b", ((130, 140), (130, 140))),
-    "permute": ("aibj,jci->abc", ((33, 5, 31, 7), (7, 150, 5))),
 }
-GEMM_KERNELS = tuple(_STEPS)
+GEMM_KERNELS = (*_STEPS, "permute")
 
 
 def sample(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
@@ -32,15 +31,20 @@ def sample(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
 
 @cache
 def gemm(dtype: torch.dtype, kernel: str = "matmul") -> Probe:
-    """A step that takes this one of GEMM_KERNELS, with ragged tiles, alpha and beta."""
-    subscripts, shapes = _STEPS[kernel]
+    """Work that takes this one of GEMM_KERNELS, with ragged tiles and, in a product, alpha and beta."""
 
-    def run(device: Device) -> tuple[Tensor, Tensor]:
+    def transpose(device: Device) -> tuple[Tensor, Tensor]:
+        (matrix,) = sample(dtype, (130, 140))
+        return gemm_driver.transposed(device, matrix), matrix.double().T
+
+    def contract(device: Device) -> tuple[Tensor, Tensor]:
+        subscripts, shapes = _STEPS[kernel]
         step = Step(parse(subscripts, shapes), (0, 1))
         a, b, c = sample(dtype, *shapes, step.shape)
         got = gemm_driver.contract(device, step, a, b, alpha=0.5, beta=4.0, into=c)
         return got, 0.5 * torch.einsum(subscripts, a.double(), b.double()) + 4 * c.double()
 
+    run = transpose if kernel == "permute" else contract
     return Probe(f"{kernel}[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
 
 
