@@ -1,0 +1,96 @@
+"""Replay as one CUDA graph, which spares the launch of each kernel."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trntensor.fusion.refusals import CaptureWarning
+from trntensor.fusion.schedule import Schedule
+
+WARM_UP_CALLS = 2
+# A graph reads its own copy of each input. Beyond this size the copies cost more than the launches.
+MAX_COPIED_BYTES = 2**26
+
+
+def suits_a_graph(schedule: Schedule) -> bool:
+    """Whether all of a replay is work on one GPU that needs neither autograd nor the host."""
+    recording = schedule.recording
+    devices = {facts.device for facts in recording.facts}
+    if len(devices) != 1 or devices.pop().type != "cuda" or not recording.computed:
+        return False
+    copied = (*range(recording.computed.start), *recording.program.results)
+    return sum(map(recording.size_bytes, copied)) <= MAX_COPIED_BYTES and not any(
+        facts.requires_grad or facts.effect or facts.checked for facts in recording.facts
+    )
+
+
+class GraphReplay:
+    """Runs a schedule plainly at first, and from a graph once the libraries that it calls have warmed up."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._device = schedule.recording.facts[0].device
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+        self._finished: torch.cuda.Event | None = None
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with torch.cuda.device(self._device):
+            if not torch.cuda.is_current_stream_capturing():  # else the caller is making a graph of its own
+                with self._lock:
+                    self._calls += 1
+                    if self._calls == WARM_UP_CALLS + 1:
+                        self._record(inputs)
+                    if self.graph is not None:
+                        return self._replay(self.graph, inputs)
+            return self._schedule.run(inputs)
+
+    def _record(self, inputs: Sequence[Tensor]) -> None:
+        graph, stream, current = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.current_stream()
+        # Later calls write these tensors, and may come outside inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            copies = [tensor.clone() for tensor in inputs]
+            stream.wait_stream(current)
+            try:
+                with torch.cuda.stream(stream):
+                    self._run_without_waiting(copies)  # cuBLAS sets itself up once for each stream
+                    stream.synchronize()
+                    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                        outputs = self._schedule.run(copies)
+            except RuntimeError as error:
+                warnings.warn(
+                    f"a captured function replays without a CUDA graph: {error}", CaptureWarning, stacklevel=4
+                )
+                return
+            finally:
+                current.wait_stream(stream)
+        self.graph, self._inputs, self._outputs = graph, copies, outputs
+
+    def _run_without_waiting(self, inputs: Sequence[Tensor]) -> None:
+        """Raise if a step waits for the GPU. Finding that out while capturing would spoil torch's generator."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._schedule.run(inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+    def _replay(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        stream = torch.cuda.current_stream()
+        if self._finished is not None:
+            stream.wait_event(self._finished)  # the last call may have come on another stream
+        if inputs:
+            with torch.no_grad():
+                torch._foreach_copy_(self._inputs, list(inputs))
+        graph.replay()
+        results = [tensor.clone() for tensor in self._outputs]
+        self._finished = stream.record_event()
+        return results

@@ -1,0 +1,211 @@
+"""The instructions of elementwise steps, sums and matrix products, on blocks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+from trntensor.fusion.generator.moves import full_piece
+from trntensor.fusion.generator.writer import FP32, UNIT, Block, Dim, Spot, Writer, columns
+from trntensor.fusion.operations import BINARY, COPIES
+from trntensor.nki import targets
+from trntensor.nki.tiling import BANK
+from trntensor.plan.records import Equation, Indices, Step
+
+_ACTIVATIONS = ("square", "exp", "abs", "relu", "tanh", "sigmoid")
+# Scalar's tables for the roots hold only over part of float32's range. GpSimd's power holds over all of it.
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5}
+_OPERATORS = {"add": "nl.add", "sub": "nl.subtract", "mul": "nl.multiply"}
+
+
+def has_instructions(step: Step) -> bool:
+    """Whether the chip can do an elementwise step, with constants that float32 holds."""
+    if step.op not in (*_ACTIVATIONS, *_POWERS, *BINARY, *COPIES, "neg", "reciprocal"):
+        return False
+    if step.op == "pow" and step.constants[1] is None:
+        return False
+    numbers: list[Any] = [number for number in step.constants if number is not None]
+    if numbers == [0]:
+        return not (step.op == "div" and step.constants[0] is None)
+    return all(
+        not isinstance(n, complex) and math.isfinite(n) and 2.0**-126 <= abs(n) <= 2.0**126 for n in numbers
+    )
+
+
+def elementwise(
+    writer: Writer, op: str, block: Block, operands: Sequence[Block | float], terms: Sequence[Indices]
+) -> Block:
+    """Fill `block` with an operation on blocks and numbers. `terms` give each operand's axes among its own."""
+    with writer.fill(block) as (spot, piece):
+        _apply(
+            writer,
+            op,
+            piece,
+            block.width,
+            [(operand, spot.of(term)) for operand, term in zip(operands, terms, strict=True)],
+        )
+    return block
+
+
+def _apply(
+    writer: Writer, op: str, dst: str, width: Dim, operands: Sequence[tuple[Block | float, Spot]]
+) -> None:
+    # The operand that has the free axis, if only one does, is the data; the other is a column or a number.
+    is_wide = [2 * (each.f is not None) + 1 if isinstance(each, Block) else 0 for each, _ in operands]
+    reverse = len(operands) == 2 and is_wide[1] > is_wide[0]
+    (main, spot), *rest = operands[::-1] if reverse else operands
+    assert isinstance(main, Block)
+    data, size = full_piece(writer, main, spot, width), width.size
+    other = "".join(
+        writer.piece(each, at) if isinstance(each, Block) else repr(float(each)) for each, at in rest
+    )
+    if op in _ACTIVATIONS:
+        writer.issue("scalar", size, f"nisa.activation(dst={dst}, op=nl.{op}, data={data})")
+    elif op == "neg":
+        writer.issue("scalar", size, f"nisa.activation(dst={dst}, op=nl.copy, data={data}, scale=-1.0)")
+    elif op == "reciprocal":
+        writer.issue("vector", 8 * size, f"nisa.reciprocal(dst={dst}, data={data})")
+    elif op in (*_POWERS, "pow"):
+        exponent = _POWERS.get(op, other)
+        writer.issue(
+            "gpsimd",
+            150 + size,
+            f"nisa.tensor_scalar(dst={dst}, data={data}, op0=nl.power, operand0={exponent})",
+        )
+    elif min(is_wide) == 3:
+        writer.issue(
+            "vector",
+            2 * size,
+            f"nisa.tensor_tensor(dst={dst}, data1={data}, data2={other}, op={_OPERATORS[op]})",
+        )
+    elif writer.scalar_is_idler() and (affine := _affine(writer, op, other, reverse, min(is_wide) > 0)):
+        writer.issue("scalar", size, f"nisa.activation(dst={dst}, op=nl.copy, data={data}, {affine})")
+    else:
+        flipped = ", reverse0=True" if reverse and op == "sub" else ""
+        writer.issue(
+            "vector",
+            size,
+            f"nisa.tensor_scalar(dst={dst}, data={data}, op0={_OPERATORS[op]}, operand0={other}{flipped})",
+        )
+
+
+def _affine(writer: Writer, op: str, other: str, reverse: bool, is_column: bool) -> str | None:
+    """The scale and bias with which Scalar does an operation, if it can."""
+    if op == "mul":
+        return f"scale={other}"
+    if not is_column and writer.target.version == 2:
+        return None
+    return f"bias={other}" if op == "add" else f"scale=-1.0, bias={other}" if reverse else None
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A contraction step at the size of a tile, and the indices that its operands lie along."""
+
+    equation: Equation
+    dims: tuple[Dim, ...]  # for each index
+    p: int | None
+    f: int | None
+    k: int | None = None  # if it is a matrix product: the index that Tensor sums
+    stationary: int = 0  # and the operand that has `p`
+
+    @property
+    def summed(self) -> list[int]:
+        return [i for i, dim in enumerate(self.dims) if dim.size > 1 and i not in self.equation.output]
+
+    def place(self, spot: Spot) -> dict[int, str]:
+        """A spot among the result's axes, by index."""
+        return {self.equation.output[axis]: at for axis, at in spot.at.items()}
+
+
+def multiply(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, adds: bool) -> None:
+    """Fill `block` with a matrix product or, if `adds`, add one to it."""
+    assert work.k is not None
+    terms = work.equation.inputs
+    left, right = (0, 1) if work.stationary == 0 else (1, 0)
+    others = [index for index in work.summed if index != work.k]
+    with _pieces(writer, block, adds) as (spot, piece), writer.strips(block.width, BANK) as strip:
+        bank, place = writer.temporary(spot.rows, strip, "psum"), work.place(spot)
+        with writer.sweep(work.dims, others, work.k, "") as inner:
+            here = Spot({**place, **inner.at}, inner.rows)
+            stationary = writer.piece(operands[left], here.of(terms[left]))
+            if work.p is not None:
+                stationary = columns(stationary, Dim(block.rows, place[work.p], spot.rows), work.dims[work.p])
+            moving = columns(writer.piece(operands[right], here.of(terms[right])), strip, block.width)
+            # The first product of a group must overwrite what the bank held.
+            opened = " + ".join(at for at in inner.at.values() if at != "0")
+            text = f"dst={bank}, stationary={stationary}, moving={moving}, accumulate={opened and f'{opened} > 0' or False}"
+            cycles = targets.matmul_cycles(block.rows, strip.size, operands[0].dtype == FP32)
+            writer.issue("tensor", cycles, f"nisa.nc_matmul({text})")
+        dst = columns(piece, strip, block.width)
+        if adds:
+            writer.issue(
+                "vector", strip.size, f"nisa.tensor_tensor(dst={dst}, data1={dst}, data2={bank}, op=nl.add)"
+            )
+        else:
+            writer.copy(dst, bank, strip.size)
+
+
+def add_up(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, adds: bool) -> None:
+    """Sum one operand, or the product of two, but for the sum over partitions. `adds` keeps what `block` has."""
+    terms, summed = work.equation.inputs, work.summed
+    width = UNIT if work.f is None else work.dims[work.f]
+    others = [index for index in summed if index not in (work.p, work.f)]
+    over_rows = work.p if work.p in summed else None
+    is_single = (
+        not adds and not others and (over_rows is None or work.dims[over_rows].length == str(block.rows))
+    )
+    with _pieces(writer, block, adds) as (spot, piece):
+        if not (adds or is_single):
+            writer.issue("vector", block.width.size, f"nisa.memset(dst={piece}, value=0.0)")
+        with writer.sweep(work.dims, others, over_rows, spot.rows) as inner:
+            here = Spot({**work.place(spot), **inner.at}, inner.rows)
+            read = [(operand, here.of(term)) for operand, term in zip(operands, terms, strict=True)]
+            total = piece if inner.rows == spot.rows else f"{piece}[0:{inner.rows}, :]"
+            is_reduced = work.f in summed
+            if len(read) == 2:
+                data = total if is_single and not is_reduced else writer.temporary(inner.rows, width)
+                _apply(writer, "mul", data, width, read)
+            else:
+                data = full_piece(writer, *read[0], width)
+            if is_reduced:
+                column = total if is_single else writer.temporary(inner.rows, UNIT)
+                _reduce(writer, column, data, inner.rows, width)
+                data = column
+            if not is_single:
+                _add(writer, total, data, block.width)
+            elif data != total:
+                writer.copy(total, data, block.width.size)
+
+
+def _pieces(writer: Writer, block: Block, exists: bool) -> AbstractContextManager[tuple[Spot, str]]:
+    return _revisit(writer, block) if exists else writer.fill(block)
+
+
+@contextmanager
+def _revisit(writer: Writer, block: Block) -> Iterator[tuple[Spot, str]]:
+    with writer.sweep(block.dims, block.outer, block.p, str(block.rows)) as spot:
+        yield spot, writer.piece(block, spot)
+
+
+def _reduce(writer: Writer, column: str, data: str, rows: str, width: Dim) -> None:
+    if writer.scalar_is_idler():
+        text = f"dst={writer.temporary(rows, width)}, op=nl.copy, data={data}, reduce_op=nl.add, reduce_res={column}"
+        writer.issue("scalar", width.size + 64, f"nisa.activation_reduce({text})")
+    else:
+        writer.issue(
+            "vector", width.size, f"nisa.tensor_reduce(dst={column}, op=nl.add, data={data}, axis=1)"
+        )
+
+
+def _add(writer: Writer, total: str, data: str, width: Dim) -> None:
+    if width.size == 1 and writer.scalar_is_idler():
+        writer.issue("scalar", 1, f"nisa.activation(dst={total}, op=nl.copy, data={total}, bias={data})")
+    else:
+        writer.issue(
+            "vector",
+            2 * width.size,
+            f"nisa.tensor_tensor(dst={total}, data1={total}, data2={data}, op=nl.add)",
+        )

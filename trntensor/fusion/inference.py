@@ -1,0 +1,172 @@
+"""Learning what an unfused call will give: from meta tensors if torch can tell, and otherwise by running it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from trntensor.fusion.calls import Call
+from trntensor.fusion.graph import Facts
+from trntensor.fusion.refusals import Unrecordable, user_line
+from trntensor.fusion.standins import StandIn, memory_id, meta_like
+from trntensor.fusion.structure import LEAF, Builder, builder, flatten
+from trntensor.fusion.watcher import Conduct, Watcher
+from trntensor.nki.backend import use_backend
+from trntensor.nki.device import is_resident
+from trntensor.nki.launch import OnDevice
+
+READS_DATA = frozenset(
+    {"item", "tolist", "numpy", "__array__", "__dlpack__", "__format__", "__contains__"}
+    | {"__bool__", "__int__", "__float__", "__complex__", "__index__", "is_nonzero", "equal", "allclose"}
+)
+NOT_RECORDED = frozenset(
+    {"backward", "grad", "grad_fn", "is_leaf", "register_hook", "retain_grad", "requires_grad_", "detach_"}
+    | {"data_ptr", "storage", "untyped_storage", "storage_offset", "_base", "_version", "is_set_to"}
+    | {"__set__", "__deepcopy__", "__reduce_ex__", "apply_", "map_", "type"}
+)
+PLACE_QUERIES: dict[str, Callable[[Facts], Any]] = {
+    "device": lambda facts: facts.device,
+    "get_device": lambda facts: -1 if facts.device.index is None else facts.device.index,
+    "requires_grad": lambda facts: facts.requires_grad,
+    "is_cpu": lambda facts: facts.device.type == "cpu" and not facts.resident,
+    "is_cuda": lambda facts: facts.device.type == "cuda",
+    "is_mps": lambda facts: facts.device.type == "mps",
+    "is_xla": lambda facts: facts.device.type == "xla",
+    "is_meta": lambda facts: facts.device.type == "meta",
+}
+# These options of trntensor's calls change how a result is computed, and neither its shape nor its dtype.
+_HOW = ("precision", "memory_limit", "unroll", "checkpoint", "distributed")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metas: list[Tensor]  # of the tensors in the result
+    build: Builder  # the result, from those tensors
+    conduct: Conduct
+    is_one_tensor: bool
+    gives_nothing: bool
+    measured: bool = False  # whether the call had to be run on data
+    place: dict[str, Any] = field(
+        default_factory=dict
+    )  # the result's Facts, if it is not where its operands are
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor is dense, and of a class that gives torch's operations no meaning of its own."""
+    known = type(tensor) in (Tensor, torch.nn.Parameter) or isinstance(tensor, OnDevice)
+    return known and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def is_transformed() -> bool:
+    """Whether autocast, forward-mode gradients or a transform of torch.func changes what operations mean."""
+    return (
+        torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def infer(
+    call: Call,
+    operands: Sequence[StandIn],
+    watcher: Watcher,
+    evaluate: Callable[[Sequence[StandIn]], list[Tensor]],
+) -> Outcome:
+    metas = [operand.meta for operand in operands]
+    shapes = [meta.shape for meta in metas]
+    args, kwargs = builder(call.outline)(metas)
+    conduct = Conduct(on_meta=True)
+    try:
+        with watcher.watching(conduct):
+            result, place = _on_meta(call, operands, args, kwargs, conduct)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        # Bad input ends here too, and is then refused in eager torch's own words.
+        if conduct.written & set(map(memory_id, metas)):
+            return _outcome(None, conduct)
+        return _measure(call, operands, watcher, evaluate)
+    conduct.reshapes_in_place = any(map(conduct.written.__contains__, map(memory_id, metas))) and (
+        conduct.reshapes_in_place or shapes != [meta.shape for meta in metas]
+    )
+    return _outcome(result, conduct, place=place)
+
+
+def _on_meta(
+    call: Call, operands: Sequence[StandIn], args: Any, kwargs: dict[str, Any], conduct: Conduct
+) -> tuple[Any, dict[str, Any]]:
+    name = call.name
+    if name in ("cuda", "to_xla", "type_as", "to") and operands:
+        here = operands[0].facts
+        named = [arg for arg in (*args[1:], *kwargs.values()) if isinstance(arg, str | torch.device)]
+        stays = all(
+            arg is here.device or (torch.device(arg) == here.device and not here.resident) for arg in named
+        )
+        there = operands[-1].facts
+        if (
+            name in ("cuda", "to_xla")
+            or not stays
+            or (there.device, there.resident) != (here.device, here.resident)
+        ):
+            raise NotImplementedError("only the transfer itself can tell where its result lies")
+        args = ["meta" if isinstance(arg, str | torch.device) else arg for arg in args]
+        kwargs = {key: "meta" if key == "device" else arg for key, arg in kwargs.items()}
+    if name in ("cpu", "from_xla") and operands:
+        here = operands[0].facts
+        if here.resident or (name == "cpu" and here.device.type != "cpu"):
+            device = here.device if here.device.type == "meta" else torch.device("cpu")
+            return meta_like(operands[0].meta), {"device": device, "resident": False}
+        return operands[0].meta, {}
+    if getattr(call.function, "__module__", None) and call.function.__module__.startswith("trntensor."):
+        with use_backend("pytorch"):
+            result = call.function(*args, **{key: arg for key, arg in kwargs.items() if key not in _HOW})
+        return result, {}
+    result = call.function(*args, **kwargs)
+    if operands and kwargs.get("device") is None:
+        return result, {}
+    device = conduct.device or (result.device if isinstance(result, Tensor) else None)
+    if device is None or any(operand.facts.device is kwargs["device"] for operand in operands):
+        return result, {}
+    return result, {"device": device, "resident": device.type in ("xla", "neuron")}
+
+
+def _measure(
+    call: Call,
+    operands: Sequence[StandIn],
+    watcher: Watcher,
+    evaluate: Callable[[Sequence[StandIn]], list[Tensor]],
+) -> Outcome:
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        tensors = evaluate(operands)
+        memories = [memory_id(tensor) for tensor in tensors]
+        args, kwargs = builder(call.outline)(tensors)
+        function = call.runnable()
+        with watcher.watching(Conduct(on_meta=False, protected=frozenset(memories))) as conduct:
+            result = function(*args, **kwargs)
+    conduct.written.clear()  # none of them is an operand's
+    conduct.reshapes_in_place = False
+    leaves: list[Any] = []
+    build = builder(flatten(result, leaves))
+    _check_results(leaves)
+    metas = [meta_like(leaf) for leaf in leaves]
+    for position, leaf in enumerate(leaves):
+        if memory_id(leaf) in memories and leaf.numel():
+            # It shares an operand's memory, and that is all that is claimed of its place there.
+            shared = operands[memories.index(memory_id(leaf))].meta
+            metas[position] = metas[position].set_(shared.untyped_storage(), 0, leaf.shape, [0] * leaf.ndim)
+    place = {"device": leaves[0].device, "resident": is_resident(leaves[0])} if leaves else {}
+    return _outcome(build(metas), conduct, measured=True, place=place)
+
+
+def _outcome(result: Any, conduct: Conduct, **more: Any) -> Outcome:
+    leaves: list[Any] = []
+    outline = flatten(result, leaves)
+    _check_results(leaves)
+    metas = [leaf if leaf.is_meta else meta_like(leaf) for leaf in leaves]
+    return Outcome(metas, builder(outline), conduct, outline is LEAF, result is None, **more)
+
+
+def _check_results(leaves: Sequence[Any]) -> None:
+    if not all(isinstance(leaf, Tensor) and is_ordinary(leaf) and not leaf.requires_grad for leaf in leaves):
+        raise Unrecordable(f"{user_line()} gives an array, a sparse tensor or a new leaf for autograd")

@@ -1,0 +1,305 @@
+"""Running a function once on stand-ins, under torch's function mode, to record what it does."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trntensor.fusion import inference
+from trntensor.fusion.calls import Call, Window, Write, name_of
+from trntensor.fusion.graph import CALL, PICK, VIEW, Facts, Graph, Recording, shaped
+from trntensor.fusion.lowering import Unfused, lower, lower_in_place
+from trntensor.fusion.refusals import CaptureError, Unrecordable, frames, user_line
+from trntensor.fusion.schedule import Schedule
+from trntensor.fusion.standins import Memory, StandIn, memory_id, meta_like
+from trntensor.fusion.structure import builder, flatten
+from trntensor.fusion.watcher import Conduct, Watcher
+from trntensor.nki.backend import get_backend
+from trntensor.nki.device import is_resident
+from trntensor.nki.launch import memory_order
+from trntensor.plan.records import Equation, Step
+from trntensor.runtime.operands import as_tensor
+
+ARGUMENT = "an argument"
+CLOSED_OVER = "a tensor that it closes over"
+
+# Whether these give a view depends on a layout that a replay need not keep.
+_MAY_ALIAS = {"reshape", "reshape_as", "flatten", "unflatten", "ravel", "contiguous", "to", "cpu"}
+
+
+class Recorder(TorchFunctionMode):
+    """Turns each torch call into steps. `tensors` are the real inputs, in the order of the program's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.tensors: list[Tensor] = []
+        self.watcher = Watcher()
+        self.failure: CaptureError | Unrecordable | None = None
+        self.draws_random_numbers = False
+        self._lifted: dict[int, tuple[object, StandIn]] = {}
+        self._backend, self._grad_enabled = get_backend(), torch.is_grad_enabled()
+
+    def add_input(self, tensor: Tensor, owner: str) -> StandIn:
+        if not inference.is_ordinary(tensor):
+            raise Unrecordable(f"it uses a {type(tensor).__name__} of layout {tensor.layout}")
+        wanted = tensor.requires_grad and self._grad_enabled
+        facts = Facts(
+            tensor.dtype, tensor.device, is_resident(tensor), wanted, tensor.stride(), line="its start"
+        )
+        self.tensors.append(tensor)
+        value, meta = self.graph.add_input(tuple(tensor.shape), facts), meta_like(tensor)
+        return self._stand_in(value, meta, Memory(value, meta, owner))
+
+    def finish(self, results: Sequence[Any], may_view_arguments: bool) -> Recording:
+        """The recording that gives these results, which share memory only where eager torch's would."""
+        values = []
+        holders: dict[int, Memory] = {}
+        for result in map(self._lift, results):
+            value = self._current(result)
+            source = self.graph.memory_of(value)
+            may_share = may_view_arguments and result.memory.owner == ARGUMENT
+            is_foreign = self.graph.steps[source] is None and not may_share
+            if is_foreign or not may_share and holders.setdefault(source, result.memory) is not result.memory:
+                call = Call(torch.clone, flatten(((result,), {}), []))
+                facts = replace(self.graph.facts[value], effect=False, checked=False, aliases=False)
+                value = self.graph.add_anew(Step(shaped(result.meta.shape), (value,), CALL, (call,)), facts)
+            values.append(value)
+        return self.graph.finish(values)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            with self.watcher.watching(Conduct(on_meta=False)):
+                return self._record(func, args, kwargs or {})
+        except (CaptureError, Unrecordable) as failure:
+            self.failure = self.failure or failure  # torch's argument parser, or the user, may swallow it
+            raise
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
+        leaves: list[Any] = []
+        if func is torch.tensor and args and isinstance(args[0], np.ndarray):
+            func, kwargs = torch.asarray, {**kwargs, "copy": True}  # the array is about to become a tensor
+        outline = flatten((tuple(args), kwargs), leaves)
+        operands = [self._lift(leaf) for leaf in leaves]
+        args, kwargs = builder(outline)(operands)
+        if operands and name in inference.PLACE_QUERIES and len(args) == 1 and not kwargs:
+            return inference.PLACE_QUERIES[name](operands[0].facts)
+        if name in inference.READS_DATA:
+            return self._read_data(func, outline, operands)
+        if operands:
+            self._check_modes(name, kwargs, operands)
+
+        backend = None if get_backend() == self._backend else get_backend()
+        if backend is None:
+            with suppress(Unfused):
+                return lower(self._emit, func, args, kwargs)
+            with suppress(Unfused):
+                return self._replace(
+                    args[0] if args else None, lower_in_place(self._emit, func, args, kwargs)
+                )
+        call = Call(func, outline, backend)
+        outcome = inference.infer(call, operands, self.watcher, self._evaluate)
+        self.draws_random_numbers |= outcome.conduct.random
+        written = [operand for operand in operands if memory_id(operand.meta) in outcome.conduct.written]
+        if written or outcome.conduct.reshapes_in_place:
+            target = kwargs.get("out", (written or operands)[0])
+            self._write(call, operands, target, outcome)
+            return None if name == "__setitem__" else target
+        if outcome.metas or (outcome.conduct.computes and outcome.gives_nothing):
+            return outcome.build(self._call(call, operands, outcome))
+        if outcome.measured and operands:
+            return self._read_data(func, outline, operands)
+        return outcome.build([])
+
+    def _check_modes(self, name: str, kwargs: dict[str, Any], operands: Sequence[StandIn]) -> None:
+        if name in inference.NOT_RECORDED or kwargs.get("requires_grad"):
+            raise Unrecordable(f"{user_line()} uses `{name}`, which reaches autograd or memory directly")
+        if name.startswith("as_strided") and self.graph.steps[self._current(operands[0])] is not None:
+            raise Unrecordable(f"{user_line()} depends on the layout of an intermediate")
+        if inference.is_transformed():
+            raise Unrecordable(f"{user_line()} is under autocast or one of torch.func's transforms")
+        if torch.is_grad_enabled() != self._grad_enabled and any(t.facts.requires_grad for t in operands):
+            modules = (frame.f_globals.get("__name__") for frame in frames())
+            if "torch.autograd.function" in modules:
+                raise Unrecordable(f"{user_line()} is in an autograd.Function, which has its own backward")
+
+    def _lift(self, leaf: Any) -> StandIn:
+        """The stand-in of any tensor or array that the function touches."""
+        if isinstance(leaf, StandIn) and leaf.recorder is self:
+            return leaf
+        if isinstance(leaf, np.ndarray):  # the function may fill it anew before the step runs
+            return self.add_input(as_tensor(leaf.copy()), CLOSED_OVER)
+        if id(leaf) not in self._lifted:
+            tensor = leaf.escaped() if isinstance(leaf, StandIn) else leaf
+            self._lifted[id(leaf)] = leaf, self.add_input(tensor, CLOSED_OVER)
+        return self._lifted[id(leaf)][1]
+
+    def _stand_in(self, value: int, meta: Tensor, memory: Memory, placed: bool = True) -> StandIn:
+        result = StandIn(meta, self.graph.facts[value])
+        result.meta, result.memory, result.placed, result.recorder = meta, memory, placed, self
+        self._assign(result, value)
+        return result
+
+    def _assign(self, tensor: StandIn, value: int) -> None:
+        tensor.value, tensor.facts, tensor.writes_seen = value, self.graph.facts[value], tensor.memory.writes
+        tensor.compute = cache(partial(self._compute, value)) if tensor.facts.constant else None
+
+    def _result(self, value: int, meta: Tensor, operands: Sequence[StandIn]) -> StandIn:
+        for operand in operands:
+            if memory_id(operand.meta) == memory_id(meta):
+                same_kind = meta.dtype == operand.meta.dtype and not (meta.is_conj() or meta.is_neg())
+                return self._stand_in(value, meta, operand.memory, operand.placed and same_kind)
+        return self._stand_in(value, meta, Memory(value, meta, None))
+
+    def _current(self, tensor: StandIn) -> int:
+        """A tensor's value, after whatever has been written to its memory through other views."""
+        memory = tensor.memory
+        if tensor.writes_seen != memory.writes:
+            value, window = memory.value, self._window(tensor)
+            if not _covers(tensor):
+                facts = replace(self.graph.facts[value], effect=False, checked=False, aliases=True)
+                value = self.graph.add(Step(shaped(window.shape), (value,), CALL, (window,)), facts)
+            self._assign(tensor, value)
+        return tensor.value
+
+    def _window(self, tensor: StandIn) -> Window:
+        base, meta = tensor.memory.meta, tensor.meta
+        order = memory_order(base)
+        if not (tensor.placed and base.permute(order).is_contiguous() and base.storage_offset() == 0):
+            raise Unrecordable(f"{user_line()} needs a write to be seen through a view of another kind")
+        return Window(order, tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
+
+    def _read(self, tensor: StandIn) -> int:
+        """The value for a step to read: under `no_grad`, one through which no gradient flows."""
+        value = self._current(tensor)
+        if torch.is_grad_enabled() or not tensor.facts.requires_grad:
+            return value
+        call = Call(torch.detach, flatten(((tensor,), {}), []))
+        facts = replace(tensor.facts, requires_grad=False, effect=False, checked=False, aliases=True)
+        return self.graph.add(Step(shaped(tensor.meta.shape), (value,), CALL, (call,)), facts)
+
+    def _facts(self, values: Sequence[int], meta: Tensor, **more: Any) -> Facts:
+        read = [self.graph.facts[value] for value in values]
+        place = max(read, key=lambda facts: (facts.resident, facts.device.type != "cpu"), default=None)
+        facts = Facts(
+            meta.dtype,
+            torch.device("cpu") if place is None else place.device,
+            place is not None and place.resident,
+            any(facts.requires_grad for facts in read) and (meta.is_floating_point() or meta.is_complex()),
+            meta.stride(),
+            constant=all(facts.constant for facts in read) and not more.get("effect"),
+            line=user_line(),
+        )
+        return replace(facts, **more)
+
+    def _emit(
+        self, op: str, equation: Equation, operands: Sequence[StandIn], meta: Tensor, constants: Any = ()
+    ) -> StandIn:
+        values = tuple(map(self._read, operands))
+        step = Step(equation, values, op, constants)
+        facts = self._facts(values, meta, aliases=op in (VIEW, "contiguous", "conj") or step.is_view)
+        return self._result(self.graph.add(step, facts), meta, operands)
+
+    def _call(self, call: Call, operands: Sequence[StandIn], outcome: inference.Outcome) -> list[StandIn]:
+        metas, values = outcome.metas, tuple(map(self._read, operands))
+        shapes = tuple(tuple(meta.shape) for meta in metas)
+        call = replace(call, several=not outcome.is_one_tensor, shapes=shapes if outcome.measured else None)
+        memories = {memory_id(operand.meta) for operand in operands}
+        aliases = call.name in _MAY_ALIAS or any(memory_id(meta) in memories for meta in metas)
+        more = {"aliases": aliases and bool(operands), **outcome.place}
+        if call.name in ("detach", "data"):
+            more["requires_grad"] = False
+        first = metas[0] if metas else torch.empty((), device="meta")
+        facts = self._facts(
+            values, first, effect=outcome.conduct.random or not metas, checked=outcome.measured, **more
+        )
+        value = self.graph.add(
+            Step(shaped(() if call.several else first.shape), values, CALL, (call,)), facts
+        )
+        results = []
+        for position, meta in enumerate(metas):
+            picked = value
+            if call.several:
+                kind = self._facts(values, meta, **more | {"aliases": True, "constant": facts.constant})
+                picked = self.graph.add(Step(shaped(meta.shape), (value,), PICK, (position,)), kind)
+            results.append(self._result(picked, meta, operands))
+            results[-1].placed &= not (outcome.measured and aliases)
+        return results
+
+    def _check_writable(self, target: StandIn) -> None:
+        if target.memory.owner is not None:
+            raise CaptureError(
+                f"{user_line(quoted=True)} writes into {target.memory.owner}, which a captured function may "
+                "not do. Compute a new tensor and return it, or clone this one first."
+            )
+        if target.facts.requires_grad and not torch.is_grad_enabled():
+            raise Unrecordable(f"{user_line()} writes under no_grad into a tensor that has a gradient")
+
+    def _replace(self, target: Any, result: StandIn) -> StandIn:
+        """Make an in-place operation on a whole tensor an ordinary step, which can fuse."""
+        self._check_writable(target)
+        if not _covers(target) or (result.meta.shape, result.meta.dtype) != (
+            target.meta.shape,
+            target.meta.dtype,
+        ):
+            raise Unfused
+        target.memory.value = result.value
+        target.memory.writes += 1
+        return target
+
+    def _write(
+        self, call: Call, operands: Sequence[StandIn], target: Any, outcome: inference.Outcome
+    ) -> None:
+        for operand in operands:
+            if operand is target or memory_id(operand.meta) in outcome.conduct.written:
+                self._check_writable(operand)
+        if outcome.conduct.reshapes_in_place or not isinstance(target, StandIn):
+            raise Unrecordable(f"{user_line()} changes a tensor's shape in place, or writes several at once")
+        memory = target.memory
+        others = {memory_id(operand.meta) for operand in operands} - {memory_id(target.meta)}
+        if others & outcome.conduct.written or any(
+            memory_id(meta) != memory_id(target.meta) for meta in outcome.metas
+        ):
+            raise Unrecordable(f"{user_line()} has more results than the one tensor that it writes")
+        positions = tuple(position for position, operand in enumerate(operands) if operand is target)
+        write = Write(call, self._window(target), positions)
+        values = (memory.value, *(self._read(operand) for operand in operands if operand is not target))
+        place = self.graph.facts[memory.value]
+        facts = self._facts(
+            values, memory.meta, effect=outcome.conduct.random, device=place.device, resident=place.resident
+        )
+        memory.value = self.graph.add(Step(shaped(memory.meta.shape), values, CALL, (write,)), facts)
+        memory.writes += 1
+
+    def _read_data(self, func: Any, outline: Any, operands: Sequence[StandIn]) -> Any:
+        if not all(self.graph.facts[self._current(operand)].constant for operand in operands):
+            raise CaptureError(
+                f"{user_line(quoted=True)} needs a tensor's values in Python (`{name_of(func)}`), so what the "
+                "function does would depend on data. Keep them in tensors, choose with torch.where, or move "
+                "this line out of the captured function."
+            )
+        args, kwargs = builder(outline)([tensor.clone() for tensor in self._evaluate(operands)])
+        return func(*args, **kwargs)
+
+    def _evaluate(self, operands: Sequence[StandIn]) -> list[Tensor]:
+        return self._run([self._current(operand) for operand in operands])
+
+    def _compute(self, value: int) -> Tensor:
+        return self._run([value])[0]
+
+    def _run(self, values: Sequence[int]) -> list[Tensor]:
+        with torch.no_grad():
+            return Schedule(self.graph.finish(values, effects=False)).run(self.tensors)
+
+
+def _covers(tensor: StandIn) -> bool:
+    """Whether a tensor is the whole of its memory, in that memory's own order."""
+    meta, base = tensor.meta, tensor.memory.meta
+    return tensor.placed and (meta.shape, meta.stride()) == (base.shape, base.stride())

@@ -1,0 +1,79 @@
+"""What an operation does beneath its Python name, learnt from the ATen calls that it makes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trntensor.fusion.refusals import Unrecordable
+from trntensor.fusion.standins import memory_id
+from trntensor.fusion.structure import flatten
+
+
+@dataclass
+class Conduct:
+    """What was seen during one operation."""
+
+    on_meta: bool  # whether every tensor that it makes is sent to the meta device
+    protected: frozenset[int] = frozenset()  # memories that it must not write
+    computes: bool = False
+    random: bool = False
+    reshapes_in_place: bool = False
+    written: set[int] = field(default_factory=set)
+    device: torch.device | None = None  # the last that it asked for
+
+
+class Watcher(TorchDispatchMode):
+    """Active for a whole recording, so that work which bypasses `__torch_function__` cannot go unnoticed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._conduct: Conduct | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under a recording, and skipping would import all of Dynamo
+
+    @contextmanager
+    def watching(self, conduct: Conduct) -> Iterator[Conduct]:
+        outer, self._conduct = self._conduct, conduct
+        try:
+            yield conduct
+        finally:
+            self._conduct = outer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, conduct = kwargs or {}, self._conduct
+        if conduct is None:
+            if func is torch.ops.aten.lift_fresh.default:  # torch.from_numpy, of an array that may yet change
+                with torch._C.DisableTorchFunction():
+                    return args[0].clone()
+            raise Unrecordable(f"{func} was called from compiled code")
+        if "c10d" in func.namespace:
+            raise Unrecordable(f"{func} communicates with other processes")
+        conduct.computes = True
+        conduct.reshapes_in_place |= torch.Tag.inplace_view in func.tags
+        conduct.random |= torch.Tag.nondeterministic_seeded in func.tags
+        conduct.written.update(memory_id(tensor) for tensor in _written(func, args, kwargs))
+        if conduct.written & conduct.protected:
+            raise Unrecordable(f"{func} writes in place, and its result cannot be known without data")
+        device = kwargs.get("device")
+        if conduct.on_meta and device is not None and device.type != "meta":
+            conduct.device = device
+            kwargs = {**kwargs, "device": torch.device("meta")}
+        return func(*args, **kwargs)
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    formals = func._schema.arguments
+    given = {formal.name: arg for formal, arg in zip(formals, args, strict=False)} | kwargs
+    names = [formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write]
+    if given.get("training") or given.get("use_input_stats"):  # these schemas do not admit to their writes
+        names += ["running_mean", "running_var"]
+    tensors: list[Tensor] = []
+    flatten([given.get(name) for name in names], tensors)
+    return tensors
