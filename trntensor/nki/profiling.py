@@ -173,7 +173,8 @@ class Report:
                 for code, start, stop in zip(
                     line.codes, line.starts.tolist(), line.ends.tolist(), strict=True
                 ):
-                    yield span(core, *line.labels[code], origin + start, origin + stop)
+                    track, name = line.labels[code]
+                    yield span(core, track, name, origin + start, origin + stop)
             now = end
         for process in sorted({process for process, _ in tracks}):
             name = f"{self.target.name} core {process - 1} (modelled)" if process else "host (modelled)"

@@ -1,7 +1,6 @@
 """A launch's arguments and results: from NumPy arrays and torch tensors to tensors in HBM, and back."""
 
 import copy
-from collections.abc import Hashable
 from enum import Enum
 from typing import Any
 
@@ -29,7 +28,7 @@ def arrays_in(value: Any) -> list[Any]:
     return [array for part in parts for array in arrays_in(part)]
 
 
-def signature(value: Any) -> Hashable:
+def signature(value: Any) -> tuple[Any, ...]:
     """What the compiler would key an argument on."""
     if isinstance(value, np.ndarray | torch.Tensor):
         return tuple(value.shape), value.dtype

@@ -30,7 +30,7 @@ def peak_bytes(core: Core, buffer: MemoryRegion) -> int:
         heappush(live, (tile.last_use, order, tile))
         used += tile.reserved_bytes
         peak = max(peak, used)
-        if used > core.capacity(buffer):
+        if used > core.capacity(buffer) and (buffer is PSUM or not core.program.spills):
             raise KernelError(_overflow(core, buffer, used, tile.first_use, [entry[2] for entry in live]))
     return peak
 
@@ -57,4 +57,5 @@ def _overflow(core: Core, buffer: MemoryRegion, used: int, position: int, live: 
         excess = f"{used // PSUM_BANK_BYTES} PSUM banks, past the capacity of {PSUM_BANKS}"
     else:
         excess = f"{used} bytes of each SBUF partition, past the capacity of {core.capacity(buffer)}"
+        tiles += ". The compiler would spill some to HBM, which installed(spill=True) models"
     return f"at instruction {position} ({core.trace[position].name}) the live tiles take {excess}: {tiles}"

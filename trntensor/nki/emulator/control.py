@@ -102,11 +102,14 @@ class _Loop:
 
     def __init__(self, core: Core, body: Callable[[Register], Any]) -> None:
         self.core, self.body = core, body
+        self.place = len(core.trip_counts)
+        core.trip_counts.append(0)
         self.first: list[tuple[str, float]] | None = None
 
     def iterate(self, index: int) -> Any:
         core = self.core
         outer, start, loops = core.scope, len(core.trace), len(core.repeated)
+        core.trip_counts[self.place] += 1
         core.scope = Scope()
         result = self.body(Register(index, read_only=True))
         core.scope.is_open, core.scope = False, outer

@@ -39,6 +39,7 @@ class Program:
     lnc: int
     computes: bool  # False on meta tensors
     strict: bool  # whether a hazard is an error
+    spills: bool = False  # whether too many live SBUF tiles go to HBM, instead of being an error
     blocks: list[HbmBlock] = field(default_factory=list)
     shared: list[NkiTensor] = field(default_factory=list)  # in the order in which each core asks for them
     reads_values: bool = False  # whether the trace depends on the tensors' contents
@@ -74,6 +75,7 @@ class Core:
         self.hz = (self.target.tensor_hz, self.target.vector_hz, self.target.scalar_hz, self.target.gpsimd_hz)
         self.trace: list[Instruction] = []
         self.repeated: list[range] = []  # of the trace: iterations of device loops after the first
+        self.trip_counts: list[int] = []  # of the device loops, as they start
         self.tiles: list[Tile] = []  # in the order of first use
         self.scope = self.outermost = Scope()
         self.index_reads: list[Region] = []  # the run-time indices of the instruction being issued

@@ -45,6 +45,8 @@ def widen(stored: Array, dtype: str) -> Array:
         return bits.view(np.float32)
     if dtype in FLOAT8:
         return _float8_values(dtype)[stored]
+    if dtype == "tfloat32":  # it may be a view of float32
+        return drop_bits(stored, 13)
     return stored.astype(np.float32, copy=False)
 
 
@@ -96,6 +98,6 @@ def _to_float8(values: Array, dtype: str) -> Array:
     # The code after the largest finite one is the infinity or the NaN, so overflow rounds into it.
     ladder = np.append(finite, 2 * finite[-1] - finite[-2])
     middles = (ladder[:-1] + ladder[1:]) / 2
-    below, above = (np.searchsorted(middles, np.abs(values), side) for side in ("left", "right"))  # type: ignore[call-overload]
+    below, above = middles.searchsorted(np.abs(values), "left"), middles.searchsorted(np.abs(values), "right")
     codes = np.where(np.isnan(values), 127, np.where(below % 2 == 0, below, above))
     return (codes + 128 * np.signbit(values)).astype(np.uint8)

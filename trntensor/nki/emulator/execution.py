@@ -13,7 +13,8 @@ from trntensor.nki.emulator.boundary import Boundary, arrays_in, signature
 from trntensor.nki.emulator.core import Core, Program, running
 from trntensor.nki.emulator.enums import PSUM, SBUF
 from trntensor.nki.emulator.errors import KernelError
-from trntensor.nki.emulator.schedule import engine_seconds, schedule
+from trntensor.nki.emulator.schedule import engine_seconds, schedule, work_of
+from trntensor.nki.emulator.spilling import with_spills
 from trntensor.nki.profiling import Launch
 from trntensor.nki.targets import Target, resolve
 
@@ -66,10 +67,11 @@ def run_once(
     target: Target,
     lnc: int,
     timed: bool,
+    spills: bool,
 ) -> tuple[Any, Launch | None]:
     """Launch any kernel, remembering nothing. Hazards are warnings."""
     computes = not _is_meta(arrays_in((*args, *kwargs.values())))
-    return execute(function, args, kwargs, Program(target, lnc, computes, strict=False), timed)
+    return execute(function, args, kwargs, Program(target, lnc, computes, strict=False, spills=spills), timed)
 
 
 def _is_meta(arrays: list[Any]) -> bool:
@@ -97,15 +99,16 @@ def execute(
             core.outermost.is_open = False
 
     turns = _Turns(program, body)
-    returned = turns.run()
+    returned, cores = turns.run(), turns.cores
+    turns.cores = []  # or the cycle through the cores would keep every tensor until a garbage collection
     outputs = boundary.check_results(returned)
     launch = None
     if not is_checked:
-        peaks = [max(capacity.peak_bytes(core, memory) for core in turns.cores) for memory in (SBUF, PSUM)]
+        peaks = [[capacity.peak_bytes(core, memory) for core in cores] for memory in (SBUF, PSUM)]
         for block in program.blocks:
             sharing.check(block, program.lnc)
         if timed:
-            launch = _launch(function.__name__, turns.cores, *peaks)
+            launch = _launch(function.__name__, cores, *peaks)
     boundary.write_back()
     results = tuple(map(boundary.result, outputs))
     return results if isinstance(returned[0], tuple | list) else results[0], launch
@@ -138,6 +141,10 @@ class _Turns:
             results.append(self.body(self.cores[1]) if self.thread is None else self.second_result)
             if self.cores[0].epochs != self.cores[1].epochs:
                 raise KernelError(_UNMATCHED)
+            if self.cores[0].trip_counts != self.cores[1].trip_counts:
+                raise KernelError(
+                    "run-time control flow must agree: the cores' device loops differ in length"
+                )
         return results
 
     def _first_waits(self) -> None:
@@ -168,25 +175,29 @@ class _Turns:
 _UNMATCHED = "both cores must reach the same core_barrier calls, or one would wait for ever"
 
 
-def _launch(name: str, cores: list[Core], sbuf_peak_bytes: int, psum_peak_bytes: int) -> Launch:
-    device_seconds, timelines = schedule(cores)
+def _launch(name: str, cores: list[Core], sbuf_peaks: list[int], psum_peaks: list[int]) -> Launch:
+    room = cores[0].capacity(SBUF)
+    works = [work_of(core) for core in cores]
+    works = [with_spills(work) if peak > room else work for work, peak in zip(works, sbuf_peaks, strict=True)]
+    device_seconds, timelines = schedule(works)
     counts = []
-    for core in cores:
-        count = Counter(instruction.name for instruction in core.trace)
+    for core, trace, _, _ in works:
+        count = Counter(instruction.name for instruction in trace)
         for repeat in core.repeated:
             count.subtract(instruction.name for instruction in core.trace[repeat.start : repeat.stop])
         counts.append(count)
-    busy = [engine_seconds(core) for core in cores]
+    totals = tuple(count.total() for count in counts)
+    busy = [engine_seconds(work) for work in works]
     return Launch(
         kernel=name,
         seconds=cores[0].target.launch_seconds + device_seconds,
         device_seconds=device_seconds,
         engine_seconds={engine: max(each[engine] for each in busy) for engine in busy[0]},
-        core_instructions=tuple(count.total() for count in counts),
-        instruction_counts=dict(max(counts, key=Counter.total)),
+        core_instructions=totals,
+        instruction_counts=dict(counts[totals.index(max(totals))]),
         hbm_read_bytes=sum(core.hbm_read_bytes for core in cores),
         hbm_write_bytes=sum(core.hbm_write_bytes for core in cores),
-        sbuf_peak_bytes=sbuf_peak_bytes,
-        psum_peak_bytes=psum_peak_bytes,
+        sbuf_peak_bytes=max(sbuf_peaks),
+        psum_peak_bytes=max(psum_peaks),
         timelines=timelines,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from trntensor.nki.emulator import dtypes
 from trntensor.nki.emulator.core import current, running
@@ -21,8 +21,16 @@ from trntensor.nki.emulator.tensor import NkiTensor
 from trntensor.nki.emulator.values import integer, integers
 from trntensor.nki.targets import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Target
 
-# The targets of the `installed` blocks that are open, for what a module reads as it is imported.
-installed_targets: list[Target] = []
+
+class Installation(NamedTuple):
+    """The options of an `installed` block."""
+
+    target: Target
+    lint: bool = True
+    spill: bool = False
+
+
+installations: list[Installation] = []  # of the blocks that are open, innermost last
 
 
 def ndarray(shape: Any, dtype: Any, buffer: Any = SBUF, name: str = "", address: Any = None) -> NkiTensor:
@@ -121,7 +129,8 @@ def get_nc_version() -> nc_version:
 
 
 def _target() -> Target:
-    return installed_targets[-1] if installed_targets and running.get() is None else current().target
+    """A module may ask for the chip's sizes as it is imported, outside any kernel."""
+    return installations[-1].target if installations and running.get() is None else current().target
 
 
 class TileSize:

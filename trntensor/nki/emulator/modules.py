@@ -1,5 +1,6 @@
 """The emulator dressed as AWS's packages `nki`, `nki.isa` and `nki.language`."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -25,25 +26,24 @@ from trntensor.nki.emulator import (
 )
 from trntensor.nki.emulator.core import running
 from trntensor.nki.emulator.errors import KernelError, MissingNameError, NotModelledError
+from trntensor.nki.emulator.language import Installation, installations
 from trntensor.nki.emulator.tensor import NkiTensor
 from trntensor.nki.emulator.values import Register
-
-_lints: list[bool] = []  # one for each open `installed` block
 
 
 class Kernel:
     """What `nki.jit` returns. `kernel(...)` runs on one core, and `kernel[2](...)` on two."""
 
-    def __init__(self, func: Callable[..., Any], lnc: int = 1) -> None:
+    def __init__(self, func: Callable[..., Any]) -> None:
         functools.update_wrapper(self, func, updated=())
-        self.func, self.lnc = func, lnc
+        self.func, self.lnc = func, 1
+        self._constants: dict[str, str] = {}  # as at the first launch; shared with kernel[2]
         # A kernel may be called after the block in which its module was imported.
-        self._target = language.installed_targets[-1] if language.installed_targets else None
-        self._lint = _lints[-1] if _lints else True
+        self._made_in = installations[-1] if installations else Installation(targets.TARGETS["trn2"])
 
     def __getitem__(self, lnc: int) -> "Kernel":
-        kernel = Kernel(self.func, lnc)
-        kernel._target, kernel._lint = self._target, self._lint
+        kernel = copy.copy(self)
+        kernel.lnc = lnc
         return kernel
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -52,14 +52,23 @@ class Kernel:
                 f"{self.func.__name__} is called from a kernel: leave sub-functions undecorated"
             )
         report = profiling.active()
-        target = language.installed_targets[-1] if language.installed_targets else self._target
-        target, lnc = targets.resolve(report.target if report else target or "trn2", self.lnc)
-        if _lints[-1] if _lints else self._lint:
-            subset.require(self.func)
-        results, launch = execution.run_once(self.func, args, kwargs, target, lnc, timed=report is not None)
+        target, lint, spill = installations[-1] if installations else self._made_in
+        target, lnc = targets.resolve(report.target if report else target, self.lnc)
+        if lint:
+            self._lint()
+        results, launch = execution.run_once(self.func, args, kwargs, target, lnc, report is not None, spill)
         if report is not None and launch is not None:
             report.record_launch(launch)
         return results
+
+    def _lint(self) -> None:
+        subset.require(self.func)
+        for name, value in subset.constants(self.func).items():
+            if (first := self._constants.setdefault(name, value)) != value:
+                raise KernelError(
+                    f"the global {name} has changed from {first} to {value}, and the compiler's cache would "
+                    "reuse the old trace: pass it as an argument"
+                )
 
 
 def jit(fn: Any = None, **kwargs: Any) -> Any:
@@ -137,14 +146,16 @@ MODULES = {module.__name__: module for module in (_nki, _isa, _language, _typing
 
 
 @contextmanager
-def installed(target: str | targets.Target = "trn2", *, lint: bool = True) -> Iterator[ModuleType]:
+def installed(
+    target: str | targets.Target = "trn2", *, lint: bool = True, spill: bool = False
+) -> Iterator[ModuleType]:
     """Make `import nki` give the emulator, for the whole process, until the block ends.
 
     Kernels then run on NumPy arrays and torch tensors under the rules of `target`, or inside a `profile`
-    block of its target. With `lint=False` they may use Python that the compiler's parser refuses.
+    block of its target. With `lint=False` they may use Python that the compiler's parser refuses. With
+    `spill=True` too many live SBUF tiles are no error, and cost the time of moving some through HBM.
     """
-    language.installed_targets.append(targets.resolve(target)[0])
-    _lints.append(lint)
+    installations.append(Installation(targets.resolve(target)[0], lint, spill))
     displaced = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "nki"}
     sys.modules.update(MODULES)
     try:
@@ -153,5 +164,4 @@ def installed(target: str | targets.Target = "trn2", *, lint: bool = True) -> It
         for name in MODULES:
             sys.modules.pop(name, None)
         sys.modules.update(displaced)
-        _lints.pop()
-        language.installed_targets.pop()
+        installations.pop()

@@ -74,7 +74,7 @@ def _check_region(region: Region, view: NkiTensor, what: str) -> None:
 def indices(core: Core, view: NkiTensor) -> list[int] | None:
     """The values of a view's run-time index, or None if they come from a meta tensor."""
     assert view._indirect is not None
-    index = view._indirect.index
+    index = view._indirect.source
     if isinstance(index, Register):
         value = index._read()
         return None if value is None else [value]

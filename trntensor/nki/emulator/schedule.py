@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,26 @@ from trntensor.nki.emulator.enums import PSUM, SBUF
 from trntensor.nki.emulator.memory import Region, Tile
 from trntensor.nki.profiling import Timeline
 from trntensor.nki.targets import PARTITIONS, PSUM_BANK_BYTES
+
+
+class Lifetime(NamedTuple):
+    tile: Tile
+    first: int  # places in the trace
+    last: int
+
+
+class Work(NamedTuple):
+    """What one core has to do."""
+
+    core: Core
+    trace: list[Instruction]
+    lifetimes: list[Lifetime]
+    after: dict[int, list[int]]  # for an instruction, those that it must follow because of HBM
+
+
+def work_of(core: Core) -> Work:
+    lifetimes = [Lifetime(tile, tile.first_use, tile.last_use) for tile in core.tiles]
+    return Work(core, core.trace, lifetimes, sharing.dependencies(core.program.blocks, core.index))
 
 
 class Calendar:
@@ -64,8 +85,9 @@ class Pool:
 class Scheduler:
     """Times one core's trace, in program order, from one barrier to the next."""
 
-    def __init__(self, core: Core) -> None:
-        self.core = core
+    def __init__(self, work: Work) -> None:
+        core = self.core = work.core
+        self.trace, self.after = work.trace, work.after
         self.starts: list[float] = []
         self.ends: list[float] = []
         self.free_at = [0.0] * len(STREAM_NAMES)
@@ -73,25 +95,18 @@ class Scheduler:
         self.psum_ports: dict[object, Calendar] = defaultdict(Calendar)
         self.pools = {buffer: Pool(core.capacity(buffer)) for buffer in (SBUF, PSUM)}
         self.placed: dict[object, tuple[Tile, float]] = {}  # the last tile to die at each chosen address
-        self.after = sharing.dependencies(core.program.blocks, core.index)
         self.born: dict[int, list[Tile]] = defaultdict(list)
         self.dead: dict[int, list[Tile]] = defaultdict(list)
-        for tile in core.tiles:
-            self.born[tile.first_use].append(tile)
-            self.dead[tile.last_use].append(tile)
+        for tile, first, last in work.lifetimes:
+            self.born[first].append(tile)
+            self.dead[last].append(tile)
         # From an instruction's end until its result can be read.
         self.delay = [PARTITIONS / core.hz[0], *(OVERHEAD_CYCLES / hz for hz in core.hz[1:]), 0, 0, 0, 0, 0]
 
     def run(self, start_at: float) -> float:
         """Schedule up to the next barrier or the end, and return when all of that is done."""
-        trace, starts, ends, born, dead, after = (
-            self.core.trace,
-            self.starts,
-            self.ends,
-            self.born,
-            self.dead,
-            self.after,
-        )
+        trace, starts, ends = self.trace, self.starts, self.ends
+        born, dead, after = self.born, self.dead, self.after
         free_at = self.free_at = [start_at] * len(STREAM_NAMES)
         latency = self.core.target.dma_latency_seconds
         floor = start_at
@@ -140,7 +155,7 @@ class Scheduler:
         return max(floor, *free_at)
 
     def timeline(self) -> Timeline:
-        trace = self.core.trace
+        trace = self.trace
         labels: dict[tuple[str, str], int] = {}
         tracks = (*STREAM_NAMES, "sync", "sync")
         codes = [labels.setdefault((tracks[each.stream], each.name), len(labels)) for each in trace]
@@ -193,18 +208,18 @@ def _overlap(earlier: Region, later: Region) -> bool:
     return bool((earlier.footprint.mask >> (later.start - earlier.start)) & later.footprint.mask)
 
 
-def schedule(cores: list[Core]) -> tuple[float, tuple[Timeline, ...]]:
+def schedule(works: list[Work]) -> tuple[float, tuple[Timeline, ...]]:
     """The time from a launch's first instruction until both cores are done, and each core's timeline."""
-    schedulers = [Scheduler(core) for core in cores]
+    schedulers = [Scheduler(work) for work in works]
     now = 0.0
-    while any(len(each.starts) < len(each.core.trace) for each in schedulers):
+    while any(len(each.starts) < len(each.trace) for each in schedulers):
         now = max([each.run(now) for each in schedulers])
     return now, tuple(each.timeline() for each in schedulers)
 
 
-def engine_seconds(core: Core) -> dict[str, float]:
+def engine_seconds(work: Work) -> dict[str, float]:
     """For how long each engine of a core is busy."""
     busy = [0.0] * (BARRIER + 1)
-    for instruction in core.trace:
+    for instruction in work.trace:
         busy[instruction.stream] += instruction.seconds
     return {**dict(zip(STREAM_NAMES[:LOAD], busy, strict=False)), "dma": sum(busy[LOAD:DRAIN])}

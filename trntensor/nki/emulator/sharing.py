@@ -1,12 +1,15 @@
 """The rules of HBM, element by element: nothing is read before it is written, and the cores do not race."""
 
 from collections import defaultdict
+from functools import lru_cache
+from math import gcd
 
 import numpy as np
 
 from trntensor.nki.emulator.dtypes import ITEMSIZE, Array
 from trntensor.nki.emulator.errors import KernelError
 from trntensor.nki.emulator.memory import Access, HbmBlock
+from trntensor.nki.emulator.patterns import Shape, merge_axes
 
 # The state of an element. The last two hold a bit for each core, and a barrier clears them.
 _WRITTEN, _WROTE, _READ = 1, (2, 4), (8, 16)
@@ -74,26 +77,38 @@ def dependencies(blocks: list[HbmBlock], core: int) -> dict[int, list[int]]:
     return result
 
 
+@lru_cache(maxsize=4096)
+def _runs(shape: Shape, strides: Shape, itemsize: int) -> tuple[Shape, Shape, int]:
+    """A view as the extents and byte strides of its contiguous runs, and the bytes of one run."""
+    axes = [(extent, stride * itemsize) for extent, stride in merge_axes(shape, strides) if stride]
+    run_bytes = axes.pop()[0] * itemsize if axes and axes[-1][1] == itemsize else itemsize
+    return tuple(extent for extent, _ in axes), tuple(stride for _, stride in axes), run_bytes
+
+
 def _unit(block: HbmBlock) -> int:
-    """The bytes of the narrowest element that any view of the tensor has."""
-    return min([ITEMSIZE[block.dtype], *(access.itemsize for access in block.accesses)])
+    """The most bytes that no access ever parts. One state for each keeps large tensors cheap to check."""
+    unit = block.nbytes
+    for access in block.accesses:
+        if access.offset is not None:
+            _, strides, run_bytes = _runs(access.shape, access.strides, access.itemsize)
+            unit = gcd(unit, access.offset * access.itemsize, run_bytes, *strides)
+    return unit
 
 
 def _select(array: Array, access: Access, unit: int) -> Array:
+    """The entries, of an array that has one for each unit, that an access touches."""
     assert access.offset is not None
-    parts = access.itemsize // unit
-    step = parts * array.itemsize
-    strides = [stride * step for stride in access.strides]
-    return np.ndarray(
-        (*access.shape, parts), array.dtype, array, access.offset * step, (*strides, array.itemsize)
-    )
+    extents, strides, run_bytes = _runs(access.shape, access.strides, access.itemsize)
+    steps = [nbytes // unit * array.itemsize for nbytes in (access.offset * access.itemsize, *strides, unit)]
+    return np.ndarray((*extents, run_bytes // unit), array.dtype, array, steps[0], steps[1:])
 
 
 def _first(block: HbmBlock, state: Array, access: Access, bits: int, are_set: bool) -> tuple[int, ...]:
+    """The first element of an access in whose state some of these bits are set, or none is."""
     assert access.offset is not None
-    seen = _select(state, access, _unit(block))
+    seen = _select(state, access, unit := _unit(block))
     place = np.unravel_index(np.argmax(((seen & bits) != 0) == are_set), seen.shape)
-    return _index(block, (access.offset + int(np.dot(place[:-1], access.strides))) * access.itemsize)
+    return _index(block, access.offset * access.itemsize + int(np.dot(place, seen.strides)) * unit)
 
 
 def _index(block: HbmBlock, byte: int) -> tuple[int, ...]:

@@ -63,14 +63,18 @@ def lint(kernel: str | Callable[..., Any], filename: str = "<kernel>") -> list[s
     """
     if isinstance(kernel, str):
         return list(_lint_module(kernel, filename))
-    problems: list[str] = []
-    pending, seen = [getattr(kernel, "func", kernel)], set()
-    while pending:
-        value = pending.pop()
-        if value not in seen:
-            seen.add(value)
-            problems += _lint_value(value, pending)
-    return problems
+    return [problem for value in _reached(kernel) for problem in _lint_value(value)]
+
+
+def constants(kernel: Callable[..., Any]) -> dict[str, str]:
+    """The global values that a kernel reads, of which the compiler's cache knows nothing."""
+    return {
+        f"{value.__module__}.{name}": repr(item)
+        for value in _reached(kernel)
+        if isinstance(value, FunctionType)
+        for name, item in _globals_read(value)
+        if item is None or isinstance(item, int | float | str | tuple)
+    }
 
 
 def require(kernel: str | Callable[..., Any], filename: str = "<kernel>") -> None:
@@ -108,23 +112,48 @@ def _lint_module(source: str, filename: str) -> Iterator[str]:
         yield from (f"{filename}:{line}: {why}" for line, why in _problems(function, names))
 
 
-def _lint_value(value: Any, pending: list[Any]) -> list[str]:
-    if isinstance(value, type):
-        if not issubclass(value, NKIObject | Enum) or len(value.__bases__) > 1:
-            return [f"{value.__module__}: class {value.__name__} must derive from nl.NKIObject or Enum alone"]
-        if issubclass(value, NKIObject):
+def _reached(kernel: Callable[..., Any]) -> list[Any]:
+    """A kernel, and the functions and classes of its author's that it uses."""
+    reached = [getattr(kernel, "func", kernel)]
+    for value in reached:
+        if isinstance(value, FunctionType):
+            items = [item for _, item in _globals_read(value)]
+        elif isinstance(value, type) and issubclass(value, NKIObject):
             methods = (
                 inspect.unwrap(each) for each in vars(value).values() if isinstance(each, FunctionType)
             )
-            # What `dataclass` generates has no file.
-            pending += [
-                each for each in methods if each.__code__.co_filename != "<string>" and _is_users(each)
-            ]
-        return []
+            items = [each for each in methods if each.__code__.co_filename != "<string>"]  # not dataclass's
+        else:
+            continue
+        for item in items:
+            if isinstance(item, FunctionType | type) and _is_users(item) and item not in reached:
+                reached.append(item)
+    return reached
+
+
+def _globals_read(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    tree, scope = _parse(function.__code__), function.__globals__
+    local = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+    for node in _walk(tree.body if tree else []):
+        if isinstance(node, ast.Name) and node.id in scope and node.id not in local:
+            yield node.id, scope[node.id]
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            owner = scope.get(node.value.id)
+            if isinstance(owner, ModuleType) and node.attr in vars(owner):
+                yield f"{node.value.id}.{node.attr}", vars(owner)[node.attr]
+
+
+def _lint_value(value: Any) -> list[str]:
+    if isinstance(value, type):
+        if issubclass(value, NKIObject | Enum) and len(value.__bases__) == 1:
+            return []
+        return [f"{value.__module__}: class {value.__name__} must derive from nl.NKIObject or Enum alone"]
     if not isinstance(value, FunctionType):
         return [f"{value!r}: a kernel must be a plain function"]
     code = value.__code__
     place = f"{code.co_filename}:{code.co_firstlineno}"
+    if code.co_name == "<lambda>":
+        return [f"{place}: lambda is not supported"]
     scope = dict(value.__globals__)
     scope.update(zip(code.co_freevars, (cell.cell_contents for cell in value.__closure__ or ()), strict=True))
     # A captured module cannot differ between two traces, which is the harm that closures do.
@@ -139,18 +168,9 @@ def _lint_value(value: Any, pending: list[Any]) -> list[str]:
             f"{place}: the source of {value.__name__} cannot be read, so it is not linted", KernelWarning, 2
         )
         return problems
-    if isinstance(function, ast.Lambda):
-        return [f"{place}: lambda is not supported"]
     names = {name: _origin(item) for name, item in scope.items()}
     first = code.co_firstlineno - 1
     problems += [f"{code.co_filename}:{first + line}: {why}" for line, why in _problems(function, names)]
-    for node in _walk(function.body):
-        item = scope.get(node.id) if isinstance(node, ast.Name) and node.id not in code.co_varnames else None
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            owner = scope.get(node.value.id)
-            item = vars(owner).get(node.attr) if isinstance(owner, ModuleType) else None
-        if isinstance(item, FunctionType | type) and _is_users(item):
-            pending.append(item)
     return problems
 
 
@@ -171,9 +191,9 @@ def _origin(item: Any) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _parse(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
+def _parse(code: CodeType) -> ast.FunctionDef | None:
     if code.co_name == "<lambda>":
-        return ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Constant(None))
+        return None
     try:
         source = inspect.getsource(code)
     except OSError:

@@ -17,7 +17,7 @@ _slice = slice  # the class below has a method of this name
 class Indirect(NamedTuple):
     """A run-time index, which moves a view on by `stride` elements for each unit."""
 
-    index: "NkiTensor | Register"
+    source: "NkiTensor | Register"
     stride: int
     per_row: bool  # a column of indices, one for each row of the view
 
