@@ -34,7 +34,7 @@ def einsum(
     """Contract operands, as `numpy.einsum` and `torch.einsum` do, along a cached plan.
 
     Call it as `einsum(subscripts, *operands)`, or interleaved as `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
-    Arrays give an array, and any tensor gives a tensor. The result's strides are free unless `order` is given.
+    Arrays give an array, and any tensor gives a tensor. Its strides are free unless `order` is given.
 
     Args:
         alpha, beta, out: The result is `alpha * contraction + beta * out`, written into `out` if given.

@@ -150,9 +150,10 @@ def common_device(entry: Entry, operands: Sequence[Any], out: Any) -> torch.devi
     """The device of the tensors. Arrays, and CPU tensors without axes, go wherever those are."""
     found: dict[torch.device, str] = {}
     for number, operand in enumerate((*operands, out)):
-        if isinstance(operand, Tensor) and not is_resident(operand):
-            if operand is out or operand.ndim or not operand.is_cpu:
-                found.setdefault(operand.device, "out" if number == len(operands) else f"operand {number}")
+        if not isinstance(operand, Tensor) or is_resident(operand):
+            continue
+        if operand is out or operand.ndim or not operand.is_cpu:
+            found.setdefault(operand.device, "out" if number == len(operands) else f"operand {number}")
     if len(found) > 1 and not (set(found) == {_CPU, torch.device("meta")} and involves_device(())):
         places = " but ".join(f"{name} is on {device}" for device, name in found.items())
         raise EinsumError(f"{quote(entry.request.subscripts)}: {places}")

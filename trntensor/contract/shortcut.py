@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 
 
 def make_shortcut(call: Call) -> Function | None:
-    """Return a function for operands of the same types, shapes, dtypes and devices, if they are that plain."""
+    """Return a function for operands of the same types, shapes, dtypes and devices, if there is one."""
     dtype, operands = call.dtype, call.operands
     if isinstance(dtype, np.dtype) or call.is_empty or (call.is_view and not call.gives_tensor):
         return None

@@ -35,7 +35,7 @@ class _Builder:
 
 
 def merge(shapes: Sequence[Shape], uses: Sequence[Use]) -> Program:
-    """Join programs so that a step is computed once, whatever its labels and its operands' and result's order."""
+    """Join programs so that a step is computed once, whatever its labels, operand order and axis order."""
     builder = _Builder(shapes)
     known: dict[Step, tuple[int, Indices]] = {}  # by canonical form: the value, and its canonical indices
     results = []
