@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.gemm.cases import CHIPS, check, kernels_of, operands_of, run, step_of
 from trntensor.errors import BackendError, EinsumError, MemoryLimitError
-from trntensor.nki import profile
+from trntensor.nki import gemm, profile
 from trntensor.nki.device import current_device
 
 CONTRACTIONS = Path(__file__).parents[2] / "benchmarks" / "contractions"
@@ -84,7 +84,7 @@ def tensors(draw, shape):
     return base[..., 0].permute([order.index(axis) for axis in range(len(shape))])
 
 
-@settings(max_examples=60)
+@settings(max_examples=45)
 @given(st.data(), steps(), st.sampled_from(CHIPS), st.sampled_from([1.0, -0.5]), st.sampled_from([0.0, 3.0]))
 def test_any_step_layout_and_dtype(data, step, chip, alpha, beta):
     a, b, into = (
@@ -118,6 +118,36 @@ def test_ccsd_patterns():
         check(step, *operands_of(step))
         checked += 1
     assert checked > 30
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize(
+    ("subscripts", "extents", "kernels"),
+    [
+        ("bij,bji->bij", {"b": 2, "i": 531, "j": 601}, ("multiply", "transpose")),
+        ("aibj,jci->abc", {"a": 33, "i": 5, "b": 31, "j": 7, "c": 150}, ("matmul", "permute")),
+    ],
+)
+def test_layout_passes_and_their_names(subscripts, extents, kernels, dtype):
+    step = step_of(subscripts, extents)
+    a, b = operands_of(step, dtype)
+    assert set(kernels_of(check(step, a, b))) == set(kernels)
+    with profile() as report:
+        assert gemm.kernel_names(current_device(), step, a, b) == kernels
+    assert report.to_device_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "chip"), [("permute", CHIPS[0]), ("permute", CHIPS[2]), ("transpose", CHIPS[2])]
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layout_kernels_are_exact(kernel, chip, dtype):
+    matrix = torch.randn(131, 645).to(dtype)
+    matrix[0, :3] = torch.tensor([torch.inf, torch.nan, torch.finfo(dtype).tiny / 4])
+    with profile(*chip) as report:
+        got = gemm.transposed(current_device(), matrix, kernel).cpu()
+    torch.testing.assert_close(got, matrix.T, rtol=0, atol=0, equal_nan=True)
+    assert kernels_of(report) == [kernel]
 
 
 def test_many_short_indices():

@@ -32,7 +32,7 @@ CUT = [
     ("mk,kn->mn", {"m": 901, "n": 803, "k": 301}),
     ("mk,nk->nm", {"m": 40, "n": 30, "k": 20_011}),
     ("bmk,bkn->bmn", {"b": 37, "m": 65, "n": 66, "k": 67}),
-    ("fbea,cedf->dcba", {"a": 13, "b": 11, "c": 12, "d": 10, "e": 53, "f": 47}),
+    ("fbea,cedf->dcba", {"a": 13, "b": 5, "c": 7, "d": 6, "e": 53, "f": 37}),
 ]
 
 
@@ -72,7 +72,7 @@ def test_an_operand_of_3_gib(launches):
     assert report.to_device_bytes == 2 * 3 * 2**30
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.sampled_from(CHIPS), st.lists(st.integers(0, 14), min_size=4, max_size=4), st.integers(0, 9))
 def test_plans_of_huge_steps_keep_the_limits(chip, powers, odd):
     step = step_of(

@@ -48,7 +48,7 @@ def test_ragged_matmul_is_near_the_roofline(chip):
         ("km,kn->mn", {"m": 64, "n": 64, "k": 200_000}, 2),
         ("mk,kn->mn", {"m": 200_000, "n": 64, "k": 64}, 2),
         ("bmk,bkn->bmn", {"b": 500_000, "m": 4, "n": 4, "k": 4}, 4),
-        ("ij,ji->ij", {"i": 3000, "j": 2000}, 6),
+        ("ij,ji->ij", {"i": 3000, "j": 2000}, 2.6),
     ],
 )
 def test_thin_products_are_near_the_speed_of_hbm(subscripts, extents, times):

@@ -11,16 +11,28 @@ from torch import Tensor
 from trntensor.errors import BackendError, EinsumError, MemoryLimitError
 from trntensor.nki import tiling
 from trntensor.nki.gemm_job import Job, Tiling
+from trntensor.nki.gemm_lanes import lane_tiling
 from trntensor.nki.gemm_layout import Repack
+from trntensor.nki.gemm_matmul import transpose_tiling
 from trntensor.nki.gemm_plan import Plan, plan
-from trntensor.nki.launch import KERNEL_DTYPES, Device, Kernel, dtype_name, memory_order, size_bytes
+from trntensor.nki.launch import (
+    KERNEL_DTYPES,
+    Device,
+    Kernel,
+    dtype_name,
+    memory_order,
+    size_bytes,
+    untracked,
+)
 from trntensor.nki.targets import Target
+from trntensor.plan.nest import Loop
 from trntensor.plan.records import Equation, Indices, Shape, Step
 
 _KERNELS = {
     "matmul": Kernel("trntensor.nki.kernels.matmul", "matmul"),
     "multiply": Kernel("trntensor.nki.kernels.lanes", "multiply"),
     "permute": Kernel("trntensor.nki.kernels.lanes", "permute"),
+    "transpose": Kernel("trntensor.nki.kernels.transpose", "transpose"),
 }
 _MAX_AXES = 5  # of a tensor in a kernel
 
@@ -47,25 +59,51 @@ def contract(
     tensors = (a, b) if into is None or beta == 0 else (a, b, into)
     _check(step, tensors, dtype)
 
-    equation = step.equation
-    sources = [
-        _Source(device, *pair) for pair in zip(tensors, (*equation.inputs, equation.output), strict=False)
-    ]
-    addend = sources[2] if len(sources) == 3 else None
-    equation = replace(
-        equation,
-        inputs=(sources[0].term, sources[1].term),
-        output=equation.output if addend is None else addend.term,
-    )
-    chosen = plan(_job(device.target, device.lnc, a.dtype, b.dtype, dtype), equation, addend is not None)
+    terms = (*step.equation.inputs, step.equation.output)
+    sources = [_Source(device, tensor, term) for tensor, term in zip(tensors, terms, strict=False)]
+    equation, chosen = _planned(device, step, [source.term for source in sources], (a.dtype, b.dtype, dtype))
     order = (*(i for i in equation.output if i not in chosen.lowering.order), *chosen.lowering.order)
     result = _run(device, equation, chosen, order, sources, float(alpha), float(beta), dtype)
     return device.permute(result, [order.index(index) for index in step.equation.output])
 
 
+def kernel_names(
+    device: Device, step: Step, a: Tensor, b: Tensor, into: Tensor | None = None
+) -> tuple[str, ...]:
+    """The kernels that `contract` would launch, the product's first. Give `into` only if beta is not 0."""
+    terms = [
+        tuple(term[axis] for axis in (device.order(tensor) if device.holds(tensor) else memory_order(tensor)))
+        for tensor, term in zip((a, b, into), (*step.equation.inputs, step.equation.output), strict=True)
+        if tensor is not None
+    ]
+    lowering = _planned(device, step, terms, (a.dtype, b.dtype, torch.promote_types(a.dtype, b.dtype)))[
+        1
+    ].lowering
+    tilings = (lowering.tiling, *(repack.tiling for repack in lowering.repacks if repack))
+    return tuple(dict.fromkeys(chosen.kernel for chosen in tilings if chosen))
+
+
+def transposed(device: Device, matrix: Tensor, kernel: str = "permute") -> Tensor:
+    """Transpose a matrix by the layout kernel named, so that it can be checked on a small input."""
+    rows, columns = matrix.shape
+    loops = (Loop("batch", rows, (columns, 0, 1)), Loop("batch", columns, (1, 0, rows)))
+    job = _job(device.target, device.lnc, matrix.dtype, matrix.dtype, matrix.dtype)
+    chosen = transpose_tiling(job, loops) if kernel == "transpose" else lane_tiling(job, "permute", loops)
+    return _launch(device, chosen, (matrix, (columns, rows)), (0, 2))
+
+
 def estimate_seconds(target: Target, lnc: int, step: Step, dtype: torch.dtype) -> float:
     """The modelled time of `contract` on contiguous resident operands, from the tilers' formulas."""
     return plan(_job(target, lnc, dtype, dtype, dtype), step.equation, False).seconds
+
+
+def _planned(
+    device: Device, step: Step, terms: list[Indices], dtypes: tuple[torch.dtype, ...]
+) -> tuple[Equation, Plan]:
+    """Plan a step for the memory orders of its operands and, if there is a third, of its addend."""
+    a, b, output = (*terms, step.equation.output)[:3]
+    equation = replace(step.equation, inputs=(a, b), output=output)
+    return equation, plan(_job(device.target, device.lnc, *dtypes), equation, len(terms) == 3)
 
 
 def _job(target: Target, lnc: int, a: torch.dtype, b: torch.dtype, c: torch.dtype) -> Job:
@@ -100,7 +138,7 @@ class _Source:
     """An input with its axes in memory order, which hands out pieces ready for the product kernel."""
 
     def __init__(self, device: Device, tensor: Tensor, term: Indices) -> None:
-        tensor = tensor.detach()
+        tensor = untracked(tensor)
         if device.holds(tensor) or size_bytes(tensor) < tiling.MAX_TENSOR_BYTES:
             self.base, axes = device.dense(device.upload(tensor))
         else:

@@ -14,9 +14,9 @@ STORE_INSTRUCTIONS = 4  # scale, load the addend, add it, store
 # The compiler needs room to place tiles of unequal sizes.
 SBUF_SHARE = 0.92
 # Of two tilings that are equally fast, the shorter program compiles sooner and is cut into fewer launches.
-TIE_SECONDS = 2e-9
-# A program too long for one launch pays about this much for the copies that cut and join its pieces.
-_CUT_FACTOR = 1.1
+_TIE_SECONDS = 2e-9
+# About the share of its time that a program of several launches spends on cutting and joining its pieces.
+_CUT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,15 @@ class Job:
         """One DMA of `elements` in each partition, in contiguous runs of `run`."""
         return dma_seconds(self.target, partitions * elements * item_bytes, run * item_bytes, partitions)
 
+    def score(self, tiling: "Tiling") -> float:
+        """What tilers minimise: the time, and what it would cost to cut a program that is too long."""
+        cuts = tiling.instructions // MAX_INSTRUCTIONS
+        cutting = (
+            cuts
+            and cuts * self.target.launch_seconds + self.target.torch_op_seconds + _CUT_SHARE * tiling.seconds
+        )
+        return tiling.seconds + cutting + _TIE_SECONDS * tiling.instructions
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -44,11 +53,6 @@ class Tiling:
     seconds: float  # on the device, the launch apart
     instructions: int
     swaps: bool = False  # whether the kernel's A is the step's second operand
-
-    @property
-    def score(self) -> float:
-        cutting = _CUT_FACTOR if self.instructions >= MAX_INSTRUCTIONS else 1
-        return self.seconds * cutting + TIE_SECONDS * self.instructions
 
 
 def core_load(lnc: int, counts: Sequence[int], loops: Sequence[Loop]) -> tuple[int, int]:

@@ -24,7 +24,7 @@ def lane_tiling(job: Job, kernel: str, loops: tuple[Loop, ...]) -> Tiling:
     ordered = sorted(loops, key=lambda loop: (loop.strides[2], loop.strides[0]), reverse=True)
     loops = tuple(ordered) or (Loop("batch", 1, (1, 1, 1)),)
     longest = sorted(range(len(loops)), key=lambda axis: -loops[axis].extent)[:_LANES_TRIED]
-    return min((_grow(job, kernel, loops, lane) for lane in longest), key=lambda tiling: tiling.score)
+    return min((_grow(job, kernel, loops, lane) for lane in longest), key=job.score)
 
 
 def _grow(job: Job, kernel: str, loops: tuple[Loop, ...], lane: int) -> Tiling:
@@ -32,9 +32,9 @@ def _grow(job: Job, kernel: str, loops: tuple[Loop, ...], lane: int) -> Tiling:
     best = current = _tiling(job, kernel, loops, lane, (1,) * len(loops))
     assert best is not None
     while current is not None:
-        best = min(best, current, key=lambda tiling: tiling.score)
+        best = min(best, current, key=job.score)
         tilings = (_tiling(job, kernel, loops, lane, sizes) for sizes in _larger(loops, current.sizes))
-        current = min(filter(None, tilings), key=lambda tiling: tiling.score, default=None)
+        current = min(filter(None, tilings), key=job.score, default=None)
     return best
 
 

@@ -16,6 +16,8 @@ from trntensor.nki.tiling import MAX_INSTRUCTIONS
 from trntensor.plan.nest import Loop, contiguous_strides, fold, nest
 from trntensor.plan.records import Equation, Indices, Step
 
+# A layout pass is another kernel to compile and another tensor to hold, so it must win by this much.
+_PASS_MARGIN = 1.03
 _NESTS_TUNED = 3
 _TUNING_GAIN = 1.3  # about the most by which tuning beats the rough tiling
 # `permute` needs one long index to spread over the partitions. With many short ones, as in a network of
@@ -25,7 +27,7 @@ _SLOWEST_PERMUTE = 16
 
 @dataclass(frozen=True)
 class Repack:
-    """A layout pass: by the `permute` kernel, or by torch on the device if there is no tiling."""
+    """A layout pass: by a kernel, or by torch on the device if there is no tiling."""
 
     source: Indices
     order: Indices
@@ -68,7 +70,9 @@ class _Search:
     def pass_seconds(self, elements: int) -> float:
         """The least that a layout pass can cost."""
         target = self.job.target
-        return target.launch_seconds + 8 * elements / (target.dma_bytes_per_second * self.job.lnc)
+        return target.launch_seconds + 2 * min(self.job.item_bytes) * elements / (
+            target.dma_bytes_per_second * self.job.lnc
+        )
 
     def operand_orders(self) -> Iterator[tuple[Indices, Indices]]:
         """Each operand as it lies or grouped by role, the shared indices in the order of either."""
@@ -114,7 +118,8 @@ class _Search:
         is_preferred = self.has_addend or lowering.order == self.equation.output
         elements = 0 if is_preferred else self.equation.size(lowering.order)
         later = (self.pass_seconds(elements) - self.job.target.launch_seconds) / 2
-        return lowering.seconds - lowering.tiling.seconds + lowering.tiling.score + later
+        seconds = lowering.seconds - lowering.tiling.seconds + self.job.score(lowering.tiling) + later
+        return seconds * _PASS_MARGIN ** sum(repack is not None for repack in lowering.repacks)
 
     def loops(self, layout: tuple[Indices, Indices, Indices]) -> tuple[Loop, ...]:
         a, b, c = (contiguous_strides(self.equation.shape(term)) for term in layout)
@@ -125,8 +130,8 @@ class _Search:
     ) -> tuple[Repack | None, Repack | None, Repack | None]:
         sources = (*self.equation.inputs, self.equation.output if self.has_addend else layout[2])
         a, b, c = (
-            None if source == order else _repack(self.job, self.equation, source, order)
-            for source, order in zip(sources, layout, strict=True)
+            None if source == order else _repack(self.job, self.equation, source, order, item_bytes)
+            for source, order, item_bytes in zip(sources, layout, (*self.job.item_bytes[:2], 4), strict=True)
         )
         return a, b, c
 
@@ -137,12 +142,15 @@ class _Search:
 
 
 @lru_cache(maxsize=1024)
-def _repack(job: Job, equation: Equation, source: Indices, order: Indices) -> Repack:
+def _repack(job: Job, equation: Equation, source: Indices, order: Indices, item_bytes: int) -> Repack:
     before, after = (
         dict(zip(term, contiguous_strides(equation.shape(term)), strict=True)) for term in (source, order)
     )
     loops = fold(Loop("batch", equation.extents[index], (before[index], 0, after[index])) for index in source)
+    job = replace(job, item_bytes=(item_bytes,) * 3, fp32=item_bytes == 4)
     tiling = gemm_lanes.lane_tiling(job, "permute", loops)
+    if source[-1] != order[-1] and job.target.version > 2:  # on trn1 an inf would spoil the rest of its tile
+        tiling = min(tiling, gemm_matmul.transpose_tiling(job, loops), key=job.score)
     limit = _SLOWEST_PERMUTE * torch_op_seconds(job.target, job.lnc, 8 * equation.size(source))
     if tiling.instructions >= MAX_INSTRUCTIONS or tiling.seconds > limit:
         return Repack(source, order, None, limit)

@@ -1,4 +1,4 @@
-"""Choose the loops and blocks of `kernels.matmul` from the chip's costs."""
+"""Choose the loops and blocks of `kernels.matmul` and `kernels.transpose` from the chip's costs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ _MOST_ROWS = (128, 256, 512, 1024, 1536, 2048, 4096)
 _MOST_COLUMNS = (256, 512, 1024, 1536, 2048, 4096)
 _MOST_DEPTH = (128, 256, 512, 1024, 2048, 4096)
 _MOST_AHEAD = 6
+_RUN_BYTES = 2048  # long enough for DMA to reach its full rate
 _FRICTION = 0.05
 
 
@@ -84,7 +85,7 @@ def rough_tiling(job: Job, nest: Nest) -> Tiling:
     rows = even_size(m, max(PARTITIONS, min(1024, ceil_div(m, job.lnc))), PARTITIONS)
     columns = even_size(n, 1024, PARTITIONS)
     depth = even_size(k, 2048 if max(rows, columns) <= PARTITIONS else 512, PARTITIONS)
-    return min(tiler.tilings(rows, columns, depth), key=lambda tiling: tiling.score)
+    return min(tiler.tilings(rows, columns, depth), key=job.score)
 
 
 def best_tiling(job: Job, nest: Nest) -> Tiling:
@@ -94,9 +95,26 @@ def best_tiling(job: Job, nest: Nest) -> Tiling:
         _sizes(tiler.n.extent, _MOST_COLUMNS, job.lnc),
         _sizes(tiler.k.extent, _MOST_DEPTH, job.lnc),
     )
-    return min(
-        (tiling for block in blocks for tiling in tiler.tilings(*block)), key=lambda tiling: tiling.score
+    return min((tiling for block in blocks for tiling in tiler.tilings(*block)), key=job.score)
+
+
+def transpose_tiling(job: Job, loops: Sequence[Loop]) -> Tiling:
+    """Tile a copy from A to C, whose innermost loops differ."""
+    by_source = sorted(loops, key=lambda loop: loop.strides[0], reverse=True)
+    k, m = by_source[-1], min(loops, key=lambda loop: loop.strides[2])
+    ordered = (*(loop for loop in by_source if loop not in (m, k)), m, k)
+    item_bytes = job.item_bytes[0]
+    most = _RUN_BYTES // item_bytes
+    rows, depth = even_size(m.extent, most, PARTITIONS), even_size(k.extent, most, PARTITIONS)
+    sizes = (*(1,) * (len(ordered) - 2), rows, depth)
+    blocks, _ = core_load(
+        job.lnc, [ceil_div(x.extent, size) for x, size in zip(ordered, sizes, strict=True)], ordered
     )
+    panel = _panel(job, m, k, 0, rows, depth, True, False)
+    store = _transfer_seconds(job, (depth, rows), (k.strides[2], 1), False, item_bytes)
+    turning = max(panel.tensor_cycles / job.target.tensor_hz, panel.copy_cycles / 2 / job.target.vector_hz)
+    seconds = blocks * max(panel.dma_seconds + store, turning) + turning + 2 * job.target.dma_latency_seconds
+    return Tiling("transpose", ordered, sizes, (), seconds, blocks * (panel.instructions + 2))
 
 
 def _mains(loops: Sequence[Loop], role: Role) -> list[Loop]:
@@ -133,6 +151,30 @@ def _transfer_seconds(
             run *= count
         seconds += job.transfer_seconds(partitions, count * columns, run, item_bytes)
     return seconds
+
+
+def _panel(
+    job: Job, own: Loop, k: Loop, side: int, width: int, depth: int, turn: bool, interleaves: bool
+) -> _Panel:
+    row_loop, rows, column_loop, columns = (own, width, k, depth) if turn else (k, depth, own, width)
+    tile_bytes = 4 if job.fp32 else 2
+    strides = row_loop.strides[side], column_loop.strides[side]
+    seconds = _transfer_seconds(job, (rows, columns), strides, interleaves, tile_bytes)
+    row_tiles, k_tiles = ceil_div(rows, PARTITIONS), ceil_div(depth, PARTITIONS)
+    loaded_bytes = row_tiles * (columns + 1) * tile_bytes
+    dmas = min(row_tiles, 2 if row_loop.extent % PARTITIONS else 1)
+    if not turn:
+        return _Panel(loaded_bytes, 0, seconds, 0, 0, dmas)
+    tensor_cycles = sum(
+        transpose_cycles(job.target, partitions, free, job.fp32) * count * times
+        for partitions, count in _tiles(width, PARTITIONS)
+        for free, times in _tiles(depth, PARTITIONS)
+    )
+    # A ragged last block may take an instruction more than a whole one.
+    each = max(transpose_instructions(depth), transpose_instructions(k.extent % depth))
+    copy_cycles = k_tiles * width + row_tiles * (each - k_tiles) * SETUP_CYCLES
+    ready_bytes = k_tiles * (width + 1) * tile_bytes
+    return _Panel(loaded_bytes, ready_bytes, seconds, tensor_cycles, copy_cycles, dmas + row_tiles * each)
 
 
 class _Tiler:
@@ -181,28 +223,8 @@ class _Tiler:
         return (is_narrow and not self.nest.turns[1],) * 2
 
     def _panel(self, side: int, width: int, depth: int, interleaves: bool) -> _Panel:
-        job, own, turn = self.job, (self.m, self.n)[side], self.nest.turns[side]
-        row_loop, rows, column_loop, columns = (
-            (own, width, self.k, depth) if turn else (self.k, depth, own, width)
-        )
-        tile_bytes = 4 if job.fp32 else 2
-        strides = row_loop.strides[side], column_loop.strides[side]
-        seconds = _transfer_seconds(job, (rows, columns), strides, interleaves, tile_bytes)
-        row_tiles, k_tiles = ceil_div(rows, PARTITIONS), ceil_div(depth, PARTITIONS)
-        loaded_bytes = row_tiles * (columns + 1) * tile_bytes
-        dmas = min(row_tiles, 2 if row_loop.extent % PARTITIONS else 1)
-        if not turn:
-            return _Panel(loaded_bytes, 0, seconds, 0, 0, dmas)
-        tensor_cycles = sum(
-            transpose_cycles(job.target, partitions, free, job.fp32) * count * times
-            for partitions, count in _tiles(width, PARTITIONS)
-            for free, times in _tiles(depth, PARTITIONS)
-        )
-        # A ragged last block may take an instruction more than a whole one.
-        each = max(transpose_instructions(depth), transpose_instructions(self.k.extent % depth))
-        copy_cycles = k_tiles * width + row_tiles * (each - k_tiles) * SETUP_CYCLES
-        ready_bytes = k_tiles * (width + 1) * tile_bytes
-        return _Panel(loaded_bytes, ready_bytes, seconds, tensor_cycles, copy_cycles, dmas + row_tiles * each)
+        own = (self.m, self.n)[side]
+        return _panel(self.job, own, self.k, side, width, depth, self.nest.turns[side], interleaves)
 
     def _fresh_outputs(self, counts: Sequence[int], side: int, outputs: int) -> int:
         """For how many of a core's output blocks an operand differs from the one before."""

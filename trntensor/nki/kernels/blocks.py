@@ -78,6 +78,13 @@ def cut(extent: int, size: int) -> list[tuple[int, int]]:
     return pieces
 
 
+def cut_all(extents: Ints, sizes: Ints) -> list[list[tuple[int, int]]]:
+    cuts = []
+    for axis in range(len(extents)):
+        cuts.append(cut(extents[axis], sizes[axis]))
+    return cuts
+
+
 def count_blocks(cuts: list[list[tuple[int, int]]], c_strides: Ints) -> tuple[int, int]:
     """Return how many output blocks there are, and how many blocks add up to each."""
     outputs = 1

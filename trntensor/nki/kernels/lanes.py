@@ -21,6 +21,7 @@ from trntensor.nki.kernels.blocks import (
     core_output,
     count_blocks,
     cut,
+    cut_all,
     new_result,
     shares_sum,
 )
@@ -45,7 +46,7 @@ def permute(
     cuts = cut_loops(extents, sizes, lane, lanes)
     outputs, terms = count_blocks(cuts, c_strides)
     boxes = to_boxes(core_blocks(cuts, outputs, terms), lane, sizes[lane])
-    loaded = []
+    loaded: list[Tile] = []
     for number in range(len(boxes)):
         for ahead in range(len(loaded), min(number + 2, len(boxes))):
             loaded.append(boxes[ahead].load(a_hbm, a_strides))
@@ -84,7 +85,7 @@ def multiply(
     boxes = to_boxes(core_blocks(cuts, outputs, terms), lane, sizes[lane])
     output = core_output(c_hbm, addend_hbm, alpha, beta, shares_sum(outputs, terms))
     sums_lanes = c_strides[lane] == 0
-    loaded = []
+    loaded: list[tuple[Tile, Tile]] = []
     sum_sbuf: nl.NkiTensor = None
     for number in range(len(boxes)):
         for ahead in range(len(loaded), min(number + 2, len(boxes))):
@@ -188,16 +189,11 @@ class Box(nl.NKIObject):
 
 def cut_loops(extents: Ints, sizes: Ints, lane: int, lanes: int) -> list[list[tuple[int, int]]]:
     """Cut each loop. What of the lane's does not fill a partition is a piece of its own."""
-    cuts = []
-    for axis in range(len(extents)):
-        if axis == lane:
-            left = extents[axis] % sizes[axis]
-            pieces = cut(extents[axis] - left, sizes[axis] * lanes)
-            if left > 0:
-                pieces.append((extents[axis] - left, left))
-            cuts.append(pieces)
-        else:
-            cuts.append(cut(extents[axis], sizes[axis]))
+    cuts = cut_all(extents, sizes)
+    left = extents[lane] % sizes[lane]
+    cuts[lane] = cut(extents[lane] - left, sizes[lane] * lanes)
+    if left > 0:
+        cuts[lane].append((extents[lane] - left, left))
     return cuts
 
 

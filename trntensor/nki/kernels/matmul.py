@@ -13,23 +13,22 @@ or n if only one operand has it.
 nki/gemm_matmul.py chooses the blocks, and counts the instructions and the SBUF that they take.
 """
 
-from dataclasses import dataclass
-
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
 from trntensor.nki.kernels.blocks import (
-    Block,
     Ints,
     core_blocks,
     core_output,
     count_blocks,
     cut,
+    cut_all,
     new_result,
     shares_sum,
 )
-from trntensor.nki.kernels.tiles import BANK, PARTITIONS, ceil_div, copy_tile, transpose_tiles
+from trntensor.nki.kernels.panels import Operand, Panel
+from trntensor.nki.kernels.tiles import BANK, PARTITIONS, ceil_div, copy_tile
 
 
 @nki.jit
@@ -60,9 +59,7 @@ def matmul(
     or it reorders k, and then both operands must, neither being turned.
     """
     c_hbm = new_result(shape, dtype)
-    cuts = []
-    for axis in range(len(extents)):
-        cuts.append(cut(extents[axis], sizes[axis]))
+    cuts = cut_all(extents, sizes)
     outputs, terms = count_blocks(cuts, c_strides)
     blocks = core_blocks(cuts, outputs, terms)
     output = core_output(c_hbm, addend_hbm, alpha, beta, shares_sum(outputs, terms))
@@ -109,74 +106,6 @@ def matmul(
             sums.append(sum_sbuf)
     output.release_partner()
     return c_hbm
-
-
-@dataclass
-class Panel(nl.NKIObject):
-    """An operand's part of a block, in SBUF."""
-
-    offset: int  # in HBM, which identifies it
-    width: int  # along m or n
-    depth: int  # along k
-    sbuf: nl.NkiTensor
-    is_ready: bool  # whether k lies on the partitions: sbuf[k % 128, k // 128, m or n]
-
-
-@dataclass
-class Operand(nl.NKIObject):
-    hbm: nl.NkiTensor
-    strides: Ints
-    axis: int  # of its m or n loop
-    turn: bool
-    interleaves: bool
-    tile_dtype: str
-    slots: int
-    held: list[Panel]  # the latest in each slot
-    panels: list[Panel]  # one for each block fetched so far
-
-    def fetch(self, block: Block) -> None:
-        slot = block.term % self.slots if len(self.held) == self.slots else len(self.held)
-        offset = block.offset(self.strides)
-        if slot == len(self.held):
-            self.held.append(self.load(block, offset))
-        elif self.held[slot].offset != offset:
-            self.held[slot] = self.load(block, offset)
-        self.panels.append(self.held[slot])
-
-    def load(self, block: Block, offset: int) -> Panel:
-        k_axis = len(self.strides) - 1
-        rows, columns = (self.axis, k_axis) if self.turn else (k_axis, self.axis)
-        height, width = block.lengths[rows], block.lengths[columns]
-        row_stride, column_stride = self.strides[rows], self.strides[columns]
-        rows_sbuf = new_tiles(height, width, self.tile_dtype)
-        whole, edge = divmod(height, PARTITIONS)
-        if whole > 0:
-            across, along = (whole, 1) if self.interleaves else (1, PARTITIONS)
-            pattern = [[row_stride * across, PARTITIONS], [row_stride * along, whole], [column_stride, width]]
-            nisa.dma_copy(dst=rows_sbuf[:, 0:whole, 0:width], src=self.hbm.ap(pattern=pattern, offset=offset))
-        if edge > 0:
-            pattern = [[row_stride, edge], [column_stride, width]]
-            edge_hbm = self.hbm.ap(pattern=pattern, offset=offset + whole * PARTITIONS * row_stride)
-            nisa.dma_copy(dst=rows_sbuf[0:edge, whole, 0:width], src=edge_hbm)
-        return Panel(offset, block.lengths[self.axis], block.lengths[k_axis], rows_sbuf, not self.turn)
-
-    def ready(self, number: int) -> Panel:
-        panel = self.panels[number]
-        if not panel.is_ready:
-            turned_sbuf = new_tiles(panel.depth, panel.width, self.tile_dtype)
-            for first, count in cut(panel.width, PARTITIONS):
-                tile = first // PARTITIONS
-                rows_sbuf = panel.sbuf[0:count, tile, 0 : panel.depth]
-                transpose_tiles(turned_sbuf[:, :, nl.ds(first, count)], rows_sbuf, tile)
-            panel.sbuf = turned_sbuf
-            panel.is_ready = True
-        return panel
-
-
-def new_tiles(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
-    """Allocate a matrix as tiles of 128 rows. An even pitch starts each 16-bit tile on a 4-byte boundary."""
-    shape = (min(rows, PARTITIONS), ceil_div(rows, PARTITIONS), columns + columns % 2)
-    return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
 
 
 def row_groups(rows: int, interleaves: bool) -> list[tuple[int, int, int]]:
