@@ -21,7 +21,7 @@ class Case:
 
 
 def awkward(rng, shape, dtype=np.float64):
-    """Small whole numbers, so that every order of summation gives one result, with shuffled, gappy strides."""
+    """Small whole numbers, whose sums are exact in any order, with shuffled, gappy strides."""
     order = rng.permutation(len(shape))
     steps = rng.choice([1, 1, 1, 2], len(shape))
     pads = rng.choice([0, 0, 1], len(shape))

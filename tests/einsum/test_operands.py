@@ -20,13 +20,23 @@ A = np.arange(6.0).reshape(2, 3)
         ("i->", [torch.full((3,), 100, dtype=torch.int8)], torch.int64, 300),
         ("ii", [torch.full((3, 3), 100, dtype=torch.int8)], torch.int64, 300),
         ("i,i", [torch.full((3,), 10, dtype=torch.int8)] * 2, torch.int8, 44),
-        ("ij,j->", [torch.full((2, 2), 2**14 + 1, dtype=torch.int32), torch.ones(2).int()], torch.int32, 65540),
+        (
+            "ij,j->",
+            [torch.full((2, 2), 2**14 + 1, dtype=torch.int32), torch.ones(2).int()],
+            torch.int32,
+            65540,
+        ),
         ("i,i", [np.int64([2**62 + 1]), np.int64([1])], np.int64, 2**62 + 1),
         ("i->", [np.ones(3, bool)], np.bool_, True),
         ("i->", [torch.ones(3, dtype=torch.bool)], torch.int64, 3),
         ("i,i", [torch.ones(3, dtype=torch.bool)] * 2, torch.int64, 3),
         ("i,i", [np.ones(256, bool)] * 2, np.bool_, True),
-        ("i,i", [torch.tensor([2**31, 1], dtype=torch.uint32), torch.tensor([1, 5], dtype=torch.uint32)], torch.uint32, 2**31 + 5),
+        (
+            "i,i",
+            [torch.tensor([2**31, 1], dtype=torch.uint32), torch.tensor([1, 5], dtype=torch.uint32)],
+            torch.uint32,
+            2**31 + 5,
+        ),
         ("i->", [np.ones(5000, np.float16)], np.float16, 5000),
         ("i,i,i", [torch.ones(4096, dtype=torch.bfloat16)] * 3, torch.bfloat16, 4096),
         ("ij,jk,k->", [np.float16([[300]]), np.float16([[300]]), np.float16([2**-10])], np.float16, 87.875),
@@ -42,7 +52,7 @@ A = np.arange(6.0).reshape(2, 3)
         ("i,i", [np.float64([1]), torch.ones(1)], torch.float64, 1),
         ("i,i", [[1, 2], [3, 4]], np.int64, 11),
     ],
-)  # fmt: skip
+)
 def test_dtype_follows_the_operands_library(subscripts, operands, dtype, value):
     for _ in range(2):
         got = einsum(subscripts, *operands)

@@ -45,7 +45,7 @@ def read_dtype(value: Any) -> Dtype:
         dtype = None
     if dtype is None or dtype.kind not in "biufcO":
         raise CastingError(
-            f'dtype must be torch\'s or NumPy\'s and numeric, or "bf16", "fp16", "f32" or "f64", not {value!r}'
+            f'dtype must be a numeric torch or NumPy dtype, or "bf16", "fp16", "f32" or "f64", not {value!r}'
         )
     return TORCH_DTYPES.get(dtype.newbyteorder("="), dtype)
 

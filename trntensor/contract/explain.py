@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from trntensor.contract.job import Job
+from trntensor.contract.job import Job, fused_choice
 from trntensor.plan.limits import format_bytes
 from trntensor.plan.lowering import MAX_SCRATCH_BYTES
 from trntensor.plan.nest import contiguous_strides, nest
 from trntensor.plan.records import Program, Step
 from trntensor.plan.schedule import Schedule
-from trntensor.runtime.choice import Choice, choose_program, choose_transform
+from trntensor.runtime.choice import Choice, choose_program
 from trntensor.runtime.host import bind, is_small
 from trntensor.runtime.precision import choose_precise
 
@@ -98,19 +98,8 @@ def _choices(
         return [
             choose_precise(job.options.precision, step, job.dtype, any(resident)) for step in program.steps
         ]
-    if is_fused and (sandwich := job.entry.sandwich) is not None:
-        eri, left, right = (
-            [program.input_shapes[operand][axis] for axis in axes]
-            for operand, axes in zip(sandwich.operands, sandwich.axes, strict=True)
-        )
-        extents = (left[0], left[1], right[1], eri[sandwich.layout.index("P")])
-        there = [resident[operand] for operand in sandwich.operands]
-        if left[0] == right[0] and 0 not in extents:
-            fused = choose_transform(extents, sandwich.layout, job.work, there)
-            if fused.executor == "nki":
-                return [Choice("nki", f"one fused kernel for both steps: {fused.reason}")] * len(
-                    program.steps
-                )
+    if is_fused and (fused := fused_choice(job.entry, job.work, resident)):
+        return [Choice("nki", f"one fused kernel for both steps: {fused.reason}")] * len(program.steps)
     if 0 in schedule.equation.extents:
         return [Choice("host", "an extent is 0, so there is nothing to compute")] * len(program.steps)
     return choose_program(program, job.work, resident)

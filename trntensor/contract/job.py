@@ -19,7 +19,7 @@ from trntensor.plan.cache import Entry
 from trntensor.plan.limits import format_bytes
 from trntensor.plan.parse import quote
 from trntensor.plan.schedule import Footprint, Schedule
-from trntensor.runtime.choice import choose_program
+from trntensor.runtime.choice import Choice, choose_program, choose_transform
 from trntensor.runtime.operands import is_shareable, is_stored
 from trntensor.runtime.precision import value_bytes
 from trntensor.runtime.workspace import available_bytes
@@ -139,9 +139,25 @@ def _loaded_bytes(operand: Any, dtype: torch.dtype, work: torch.dtype, kind: Kin
     return work.itemsize + read + (dtype.itemsize if dtype not in (own, work) else 0)
 
 
+def fused_choice(entry: Entry, dtype: torch.dtype, resident: Sequence[bool]) -> Choice | None:
+    """The choice of the fused kernel, if that covers the whole contraction and is the best way."""
+    if entry.sandwich is None:
+        return None
+    sandwich, shapes = entry.sandwich, entry.request.shapes
+    eri, left, right = (
+        [shapes[operand][axis] for axis in axes]
+        for operand, axes in zip(sandwich.operands, sandwich.axes, strict=True)
+    )
+    extents = (left[0], left[1], right[1], eri[sandwich.layout.index("P")])
+    if left[0] != right[0] or 0 in extents:
+        return None
+    choice = choose_transform(extents, sandwich.layout, dtype, [resident[n] for n in sandwich.operands])
+    return choice if choice.executor == "nki" else None
+
+
 def _stays_on_host(entry: Entry, tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
     """Whether `auto` would use no device, and so need not start its runtime."""
-    if get_backend() != "auto" or entry.sandwich is not None or any(map(is_resident, tensors)):
+    if get_backend() != "auto" or any(map(is_resident, tensors)) or fused_choice(entry, dtype, [False] * 3):
         return False
     return all(choice.executor == "host" for choice in choose_program(entry.program, dtype))
 

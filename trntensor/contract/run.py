@@ -18,7 +18,7 @@ from trntensor.runtime.distributed import Team, join
 from trntensor.runtime.functional import TorchExecutor
 from trntensor.runtime.host import HostExecutor
 from trntensor.runtime.operands import as_tensor, is_stored, read_block, write_block
-from trntensor.runtime.precision import precise_executor, run_precisely
+from trntensor.runtime.precision import Split, precise_executor, run_precisely
 from trntensor.runtime.precision.guards import float32_is_narrowed, true_float32
 from trntensor.runtime.sliced import Position, SliceRunner, Where, positions, volume, where
 from trntensor.runtime.workspace import Scratch, ceiling, new_result, release_workspace
@@ -48,6 +48,8 @@ def exact_dtypes(device: torch.device) -> Iterator[None]:
 def cast(job: Job, tensor: Tensor) -> Tensor:
     """Bring an operand, or a slice of one, to where and what the executor works in."""
     if tensor.dtype != job.work:
+        if job.kind == "precise" and is_resident(tensor) and not isinstance(tensor, Split):
+            tensor = tensor.cpu()  # the device cannot widen it
         tensor = tensor.to(job.dtype).to(job.work)
     moves = job.kind != "device" and tensor.device != job.device and not is_resident(tensor)
     return tensor.to(job.device) if moves else tensor

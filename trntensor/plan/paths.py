@@ -1,5 +1,6 @@
 """The values of `optimize`, and the path that each gives."""
 
+import inspect
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -80,13 +81,16 @@ def find_path(equation: Equation, optimize: Optimize) -> Path:
             )
         return exact(network)
     search = optimize.search if isinstance(optimize, Optimiser) else _named_search(optimize)
-    steps = search(
+    problem = (
         [set(map(get_symbol, term)) for term in equation.inputs],
         set(map(get_symbol, equation.output)),
         {get_symbol(index): extent for index, extent in enumerate(network.extents)},
-        None,
     )
-    return from_positions(network, steps)
+    try:
+        inspect.signature(search).bind(*problem)
+    except TypeError:  # it must be given opt_einsum's fourth argument, which some of cotengra's refuse
+        return from_positions(network, search(*problem, None))
+    return from_positions(network, search(*problem))
 
 
 def _named_search(name: str) -> Any:

@@ -111,7 +111,8 @@ def _unary_stages(equation: Equation) -> list[Stage]:
     while repeated := [index for index in term if term.count(index) > 1]:
         first = term.index(repeated[0])
         second = term.index(repeated[0], first + 1)
-        stages.append(methodcaller("diagonal", 0, first, second))
+        # Given the axes (0, 1) in that order, torch-xla 2.9 takes the last two.
+        stages.append(methodcaller("diagonal", 0, second, first))
         term = [*term[:first], *term[first + 1 : second], *term[second + 1 :], repeated[0]]
     for axis in reversed(range(len(term))):
         if term[axis] not in equation.output and equation.extents[term[axis]] == 1:

@@ -1,0 +1,121 @@
+"""One rank of the distributed tests: `python rank.py RANK SIZE FOLDER`. It writes what it saw as JSON."""
+
+import json
+import os
+import signal
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import trntensor
+from trntensor import einsum
+from trntensor.runtime.host import HostExecutor
+
+CHAIN = "ij,jk,kl->il"
+
+
+def whole(*shape, dtype=torch.float64):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def results():
+    a, b, c = whole(7, 8), whole(8, 9), whole(9, 5)
+    want = a @ b @ c
+    unrolls = [
+        None,
+        {"i": 2},
+        {"j": 3},
+        {"i": 4, "k": 2},
+        {"j": [slice(0, 7), slice(7, 8)]},
+        {"l": 4},
+        {"j": 8},
+    ]
+    for unroll in unrolls:
+        for dtype in (torch.float64, torch.complex64, torch.int16, torch.float16):
+            got = einsum(CHAIN, a.to(dtype), b.to(dtype), c.to(dtype), unroll=unroll, distributed=True)
+            torch.testing.assert_close(got, want.to(dtype), rtol=0, atol=0)
+        for precision in ("fast", "kahan", "dd"):
+            out = np.ones((5, 7)).T
+            options = {"unroll": unroll, "precision": precision, "distributed": dist.group.WORLD}
+            einsum(CHAIN, a, b, c, out=out, alpha=2, beta=3, **options)
+            assert out.tolist() == (2 * want + 3).tolist()
+    assert torch.equal(einsum(CHAIN, a, b, c, memory_limit=700, distributed=True), want)
+    assert einsum("i,i", torch.ones(1), torch.ones(1), distributed=True) == 1
+    hard = torch.tensor([2.0**60, 1, 1, -(2.0**60)], dtype=torch.float64)
+    assert einsum("k->", hard, precision="dd", unroll={"k": 2}, distributed=True) == 2
+    with trntensor.use_backend("emulator"):
+        for unroll in unrolls[1:3]:
+            there = trntensor.to_xla(a.float())
+            got = einsum("ij,jk", there, b.float(), unroll=unroll, distributed=True)
+            assert torch.equal(trntensor.from_xla(got), (a @ b).float())
+    return True
+
+
+def gradients():
+    operands = [whole(*shape).requires_grad_() for shape in ((7, 8), (8, 9), (9, 5))]
+    want = torch.autograd.grad(torch.einsum(CHAIN, *operands).square().sum(), operands)
+    for options in ({}, {"unroll": {"j": 3}}, {"unroll": {"i": 1}, "checkpoint": True}):
+        got = torch.autograd.grad(
+            einsum(CHAIN, *operands, distributed=True, **options).square().sum(), operands
+        )
+        torch.testing.assert_close(got, want)
+    return True
+
+
+def energy():
+    b, eo, ev = whole(7, 6, 10).requires_grad_(), -1 - torch.rand(7).double(), 1 + torch.rand(6).double()
+    got, want = trntensor.mp2_energy(b, eo, ev, distributed=True), trntensor.mp2_energy(b, eo, ev)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(torch.autograd.grad(got, b), torch.autograd.grad(want, b))
+    return True
+
+
+def with_steps_seen(see, call):
+    run = HostExecutor.run
+    HostExecutor.run = lambda self, step, *rest: see(step) or run(self, step, *rest)
+    try:
+        return call()
+    finally:
+        HostExecutor.run = run
+
+
+def flops():
+    steps, a = [], whole(60, 60)
+    with_steps_seen(steps.append, lambda: einsum("ij,jk", a, a, distributed=True))
+    return sum(step.flops for step in steps)
+
+
+def failure(call):
+    try:
+        return f"returned {call()}"
+    except RuntimeError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def main(rank, size, folder):
+    torch.manual_seed(0)
+    address = (folder / "rendezvous").as_uri()
+    dist.init_process_group("gloo", address, timedelta(seconds=60), size, rank)
+    seen = {check.__name__: check() for check in (results, gradients, energy, flops)}
+    a = whole(6 + (rank == 1))
+    seen["mismatch"] = failure(lambda: einsum("k,k", a, a, distributed=True))
+    alone = dist.new_group([0])
+    seen["alone"] = failure(lambda: einsum("k,k", torch.ones(4), torch.ones(4), distributed=alone).item())
+
+    def die(step):
+        if rank == size - 1:
+            (folder / f"{rank}.json").write_text(json.dumps(seen))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    a = whole(12)
+    seen["death"] = failure(lambda: with_steps_seen(die, lambda: einsum("k,k", a, a, distributed=True)))
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+    os._exit(0)  # the group is broken, and cannot be shut down in order
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
