@@ -27,6 +27,7 @@ def run(quick: bool) -> str:
     rows = []
     for method, molecule, frozen in cases[quick:]:
         mf = mean_field(*(("he", "cc-pvdz") if quick else (molecule, "aug-cc-pvdz")), cached=not quick)
+        mf._eri = mf.mol.intor("int2e", aosym="s8")  # as an SCF of this size leaves them
         solver = partial(rccsd.RCCSD, mf, frozen) if method == "RCCSD" else partial(gccsd.GCCSD, mf.to_ghf())
         solved = {}
 

@@ -12,7 +12,7 @@ from pyscf import cc, gto, lib, scf
 from pyscf.cc import ccsd, ccsd_t_slow, gccsd, gintermediates, rccsd
 
 from trntensor.nki import profile
-from trntensor.pyscf import patch_einsum
+from trntensor.pyscf import adapter, patch_einsum
 
 rng = np.random.default_rng(0)
 A, B = rng.random((3, 4, 5)), rng.random((5, 4, 2))
@@ -109,6 +109,24 @@ def test_pyscfs_operands_and_options(tmp_path):
         square = np.zeros((3, 3))
         ccsd.numpy.einsum("ii->i", square)[:] += 1
         assert np.array_equal(square, np.eye(3))
+
+
+def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone(monkeypatch):
+    monkeypatch.setattr(adapter, "_SMALL_ELEMENTS", 0)
+    monkeypatch.setattr(adapter, "RECYCLED_BYTES", 1)
+    with patch_einsum():
+        first = lib.einsum("ijk,kjl->li", A, B)
+        assert first.flags.c_contiguous and first.flags.writeable
+        address, view = first.ctypes.data, np.asarray(first.T[1:])
+        del first
+        second = lib.einsum("ijk,kjl->li", A, B, alpha=2)
+        np.testing.assert_allclose(view, WANT[1:])
+        del view
+        third = lib.einsum("ijk,kjl->li", A, B, alpha=3)
+        assert third.ctypes.data == address != second.ctypes.data
+        np.testing.assert_allclose(lib.einsum("ijk,kjl->il", A, B, alpha=1j), 1j * WANT)
+        assert lib.einsum("ijk,kjl->", A, B) == pytest.approx(WANT.sum())
+    np.testing.assert_allclose([second.T, third.T], [2 * WANT, 3 * WANT])
 
 
 def test_background_threads_get_the_backend_and_are_counted():

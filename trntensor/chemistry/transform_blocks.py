@@ -112,7 +112,7 @@ def _block_size(call: Call, eri: Operand, layout: Layout, nocc: int, nvir: int, 
     fixed = 2 * n * (nocc + nvir)
     if is_fused:
         return fit(call.name, call.limit_bytes, lambda size: (fixed + size * per_aux) * itemsize, most)
-    fixed, per_aux = fixed + 3 * n * n, per_aux + 2 * n * n  # for unpacking
+    fixed, per_aux = fixed + n * n, per_aux + n * n  # for unpacking
     return call.fit_for_einsum(lambda size: (fixed + size * per_aux) * itemsize, most)
 
 

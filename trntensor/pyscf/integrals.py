@@ -193,7 +193,7 @@ def _stream(call: Call, with_df: Any, channels: Sequence[Channel], b: Sequence[O
         blocks: Any = (integrals for integrals in [with_df._cderi])
     else:
         row_bytes = _BLOCKS_IN_FLIGHT * 8 * nao * (nao + 1) // 2
-        rows = max(1, min(_MOST_ROWS, room // 2 // row_bytes))
+        rows = max(1, min(_MOST_ROWS, room // 3 // row_bytes))
         blocks, room = with_df.loop(rows), max(1, room - rows * row_bytes)
     limit = None if call.limit_bytes is None else room
     coefficients, start = [_coefficients(channel) for channel in channels], 0

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from trntensor.contract.einsum import einsum
 from trntensor.errors import EinsumError
+from trntensor.pyscf.adapter import Results, contract
 from trntensor.pyscf.require import require_pyscf
 
 
@@ -31,6 +31,7 @@ class _Block:
     stats: EinsumStats
     thread: int
     context: contextvars.Context  # holds the backend and the profile, which PySCF's threads do not inherit
+    results: Results
 
 
 _lock = threading.RLock()
@@ -48,7 +49,7 @@ def patch_einsum(*, precision: str = "fast") -> Iterator[EinsumStats]:
     require_pyscf("patch_einsum")
     if precision not in ("fast", "kahan", "dd"):
         raise EinsumError(f"patch_einsum: precision must be 'fast', 'kahan' or 'dd', not {precision!r}")
-    block = _Block(precision, EinsumStats(), threading.get_ident(), contextvars.copy_context())
+    block = _Block(precision, EinsumStats(), threading.get_ident(), contextvars.copy_context(), Results())
     try:
         with _lock:
             _blocks.append(block)
@@ -72,25 +73,13 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
         if not blocks:  # someone kept a reference
             return original(*arguments, **options)
         block = next((block for block in reversed(blocks) if block.thread == thread), blocks[-1])
-        options = _translate(arguments, options, block.precision)
         if block.thread != thread:
-            return block.context.copy().run(einsum, *arguments, **options)
+            return block.context.copy().run(contract, arguments, options, block.precision, block.results)
         block.context = contextvars.copy_context()
-        return einsum(*arguments, **options)
+        return contract(arguments, options, block.precision, block.results)
 
     patched.__wrapped__ = original  # type: ignore[attr-defined]
     return patched
-
-
-def _translate(arguments: Sequence[Any], given: dict[str, Any], precision: str) -> dict[str, Any]:
-    # PySCF's `optimize` and `_contract` tune its own einsum, and leave the answer as it is.
-    options = {name: value for name, value in given.items() if name not in ("optimize", "_contract", "DEBUG")}
-    if options.get("out") is None:
-        options.pop("beta", None)
-        # Callers pass results to C code and reshape them in place. One operand gives a view, written through.
-        if len(arguments) > (2 if isinstance(arguments[0], str) else 3):
-            options.setdefault("order", "C")
-    return {**options, "precision": precision}
 
 
 class _NumPy(ModuleType):
