@@ -45,7 +45,9 @@ def test_rectangular_integrals_and_long_axes(layout, sizes):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_two_gemms(layout):
+@pytest.mark.parametrize("auxiliary", [30, 11])
+def test_two_gemms(layout, auxiliary, monkeypatch):
+    monkeypatch.setattr(driver, "_gemm_auxiliary", lambda work: auxiliary)
     with chip() as (device, report):
         check(device, (20, 20, 3, 17, 30), layout, fused=False)
     assert not any("ao_to_mo" in launch.kernel for launch in report.launches)

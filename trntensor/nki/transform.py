@@ -1,8 +1,7 @@
 """Run the AO-to-MO transform on a device: one fused kernel or, where that loses, two GEMMs."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from trntensor.nki.launch import (
     Kernel,
     dtype_name,
     memory_order,
+    size_bytes,
     untracked,
     wide_error,
 )
@@ -41,18 +41,13 @@ def transform(
     """
     work = _describe(eri, c_occ, c_vir, layout)
     eri, work = _as_stored(device, untracked(eri), work)
-    c_occ, c_vir = (device.upload(untracked(c).contiguous()) for c in (c_occ, c_vir))
+    c_occ, c_vir = (_coefficients(device, untracked(c)) for c in (c_occ, c_vir))
     chosen = _choose(device.target, device.lnc, work, eri.dtype, fused)
-    run: Callable[[Tensor], Tensor]
     if chosen is None:
-        auxiliary = _gemm_auxiliary(work)
-        run = partial(_by_gemms, device, work, c_occ, c_vir)
+        parts = _by_gemms(device, work, eri, c_occ, c_vir)
     else:
-        auxiliary = chosen.auxiliary
-        blocks = [block.contiguous() for block in split(c_occ, chosen.occupied, 1).values()]
-        run = partial(_by_kernel, device, work, chosen, blocks, c_vir)
-    parts = split(eri, auxiliary, 2 if work.layout == "mnP" else 0).values()
-    return device.permute(_join([run(part) for part in parts], 1), (0, 2, 1))
+        parts = _by_kernel(device, work, chosen, eri, c_occ, c_vir)
+    return device.permute(_join(list(parts), 1), (0, 2, 1))
 
 
 def estimate_seconds(
@@ -103,6 +98,11 @@ def _as_stored(device: Device, eri: Tensor, work: Sandwich) -> tuple[Tensor, San
     return eri, work
 
 
+def _coefficients(device: Device, c: Tensor) -> Tensor:
+    """Upload them once for all launches, unless they are so large that the GEMMs must take them in parts."""
+    return device.upload(c.contiguous()) if size_bytes(c) < MAX_TENSOR_BYTES else c
+
+
 def _choose(target: Target, lnc: int, work: Sandwich, dtype: torch.dtype, fused: bool | None) -> Plan | None:
     """The fused kernel's plan, or None for two GEMMs."""
     chosen = None if fused is False else plan(target, lnc, work)
@@ -128,11 +128,14 @@ def _join(parts: list[Tensor], axis: int) -> Tensor:
 
 
 def _by_kernel(
-    device: Device, work: Sandwich, chosen: Plan, blocks: list[Tensor], c_vir: Tensor, eri: Tensor
-) -> Tensor:
+    device: Device, work: Sandwich, chosen: Plan, eri: Tensor, c_occ: Tensor, c_vir: Tensor
+) -> Iterator[Tensor]:
+    """Yield B as (i, P, a), for one range of P after another."""
     kernel = Kernel(_MODULE, "ao_to_mo_mnp" if work.layout == "mnP" else "ao_to_mo")
-    eri = device.upload(eri).contiguous()
-    return _join([device.launch(kernel, eri, block, c_vir, *chosen.tiles) for block in blocks], 0)
+    blocks = [block.contiguous() for block in split(c_occ, chosen.occupied, 1).values()]
+    for part in split(eri, chosen.auxiliary, work.aux_axis).values():
+        part = device.upload(part).contiguous()
+        yield _join([device.launch(kernel, part, block, c_vir, *chosen.tiles) for block in blocks], 0)
 
 
 def _gemm_auxiliary(work: Sandwich) -> int:
@@ -158,12 +161,18 @@ def _gemm_seconds(target: Target, lnc: int, work: Sandwich, dtype: torch.dtype) 
     return seconds + (copy_seconds(target, lnc, copied * work.naux * work.itemsize) if copied else 0.0)
 
 
-def _by_gemms(device: Device, work: Sandwich, c_occ: Tensor, c_vir: Tensor, eri: Tensor) -> Tensor:
-    if work.layout == "packed":
-        eri = _unpacked(eri, work.nn)
-    first, second = _steps(work, eri.shape[2 if work.layout == "mnP" else 0])
-    half = gemm.contract(device, first, eri, c_occ)
-    return gemm.contract(device, second, half, c_vir).contiguous()
+def _by_gemms(device: Device, work: Sandwich, eri: Tensor, c_occ: Tensor, c_vir: Tensor) -> Iterator[Tensor]:
+    size = _gemm_auxiliary(work)
+    first, second = _steps(work, size)
+    for start, count in pieces(work.naux, size):
+        # The last range steps back to be as long as the others, and so compiles nothing new.
+        repeated = size - count
+        part = eri if size == work.naux else eri.narrow(work.aux_axis, start - repeated, size)
+        half = gemm.contract(
+            device, first, _unpacked(part, work.nn) if work.layout == "packed" else part, c_occ
+        )
+        b = gemm.contract(device, second, half, c_vir).contiguous()
+        yield b[:, repeated:] if repeated else b
 
 
 def _unpacked(eri: Tensor, nbasis: int) -> Tensor:

@@ -36,6 +36,10 @@ class Sandwich:
     layout: str
 
     @property
+    def aux_axis(self) -> int:
+        return 2 if self.layout == "mnP" else 0
+
+    @property
     def matrix_bytes(self) -> int:
         """Of `eri`, for each P."""
         return (
@@ -213,7 +217,8 @@ def _mnp_rounds(target: Target, work: Sandwich, share: int) -> Iterator[_Round]:
             first + work.nocc * (transpose_instructions(work.nn) + count)
         )
         cycles = p_tiles * work.nn * m_tiles * targets.matmul_cycles(span, work.nocc, fp32)
-        loading = work.nn * _load_seconds(target, work.nm, span * size)
+        run = span * batch if span == work.naux else span  # all of P runs on into the next n
+        loading = work.nn * span / run * _load_seconds(target, work.nm, run * size)
         turning = (
             n_tiles
             * targets.transpose_cycles(target, min(span, PARTITIONS), work.nn, fp32)
@@ -222,9 +227,5 @@ def _mnp_rounds(target: Target, work: Sandwich, share: int) -> Iterator[_Round]:
         # The next span has nowhere to go until this one is stored, so the two products do not overlap.
         seconds = max(cycles / target.tensor_hz, loading)
         seconds += p_tiles * work.nocc * max(multiplying + turning, storing)
-        ramp = (
-            3 * target.dma_latency_seconds
-            + loading / batches
-            + _load_seconds(target, work.nn, work.nvir * size)
-        )
+        ramp = 3 * target.dma_latency_seconds + _load_seconds(target, work.nn, work.nvir * size)
         yield _Round((span, batch), span, instructions, seconds, ramp)
