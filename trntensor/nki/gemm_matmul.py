@@ -110,7 +110,7 @@ def transpose_tiling(job: Job, loops: Sequence[Loop]) -> Tiling:
     blocks, _ = core_load(
         job.lnc, [ceil_div(x.extent, size) for x, size in zip(ordered, sizes, strict=True)], ordered
     )
-    panel = _panel(job, m, k, 0, rows, depth, True, False)
+    panel = _panel(job, m, k, 0, rows, depth, True, (False, False))
     store = _transfer_seconds(job, (depth, rows), (k.strides[2], 1), False, item_bytes)
     turning = max(panel.tensor_cycles / job.target.tensor_hz, panel.copy_cycles / 2 / job.target.vector_hz)
     seconds = blocks * max(panel.dma_seconds + store, turning) + turning + 2 * job.target.dma_latency_seconds
@@ -154,12 +154,19 @@ def _transfer_seconds(
 
 
 def _panel(
-    job: Job, own: Loop, k: Loop, side: int, width: int, depth: int, turn: bool, interleaves: bool
+    job: Job,
+    own: Loop,
+    k: Loop,
+    side: int,
+    width: int,
+    depth: int,
+    turn: bool,
+    interleaves: tuple[bool, bool],
 ) -> _Panel:
     row_loop, rows, column_loop, columns = (own, width, k, depth) if turn else (k, depth, own, width)
     tile_bytes = 4 if job.fp32 else 2
     strides = row_loop.strides[side], column_loop.strides[side]
-    seconds = _transfer_seconds(job, (rows, columns), strides, interleaves, tile_bytes)
+    seconds = _transfer_seconds(job, (rows, columns), strides, interleaves[0 if turn else 1], tile_bytes)
     row_tiles, k_tiles = ceil_div(rows, PARTITIONS), ceil_div(depth, PARTITIONS)
     loaded_bytes = row_tiles * (columns + 1) * tile_bytes
     dmas = min(row_tiles, 2 if row_loop.extent % PARTITIONS else 1)
@@ -174,6 +181,10 @@ def _panel(
     each = max(transpose_instructions(depth), transpose_instructions(k.extent % depth))
     copy_cycles = k_tiles * width + row_tiles * (each - k_tiles) * SETUP_CYCLES
     ready_bytes = k_tiles * (width + 1) * tile_bytes
+    if interleaves[1]:  # each tile is first copied with its columns reordered
+        each += 2
+        copy_cycles += row_tiles * (depth + SETUP_CYCLES)
+        ready_bytes += depth * tile_bytes
     return _Panel(loaded_bytes, ready_bytes, seconds, tensor_cycles, copy_cycles, dmas + row_tiles * each)
 
 
@@ -193,9 +204,9 @@ class _Tiler:
         counts = [ceil_div(loop.extent, size) for loop, size in zip(loops, sizes, strict=True)]
         outputs, terms = core_load(job.lnc, counts, loops)
         interleaves = self._interleaves(rows, columns, depth)
-        panels = self.panel(0, rows, depth, interleaves[0]), self.panel(1, columns, depth, interleaves[1])
+        panels = self.panel(0, rows, depth, interleaves), self.panel(1, columns, depth, interleaves)
         row_tiles = ceil_div(rows, PARTITIONS)
-        together = row_tiles if nest.turns[0] and interleaves[0] else 1
+        together = row_tiles if interleaves[0] else 1
         # Beside the running sums, one group of rows is being finished with its addend while another leaves.
         sums_bytes = 4 * columns * (row_tiles + 2 * together if terms > 1 else 3 * together)
 
@@ -214,17 +225,21 @@ class _Tiler:
                 )
 
     def _interleaves(self, rows: int, columns: int, depth: int) -> tuple[bool, bool]:
-        """Interleave where rows are short and follow one another in HBM."""
-        if self.nest.turns[0]:
-            return columns <= BANK and (
-                self.m.strides[0] == depth <= BANK or self.m.strides[2] == columns
-            ), False
+        """Interleave m, and k, where rows are short and follow one another in HBM."""
+        turns = self.nest.turns
+        along_m = (
+            turns[0]
+            and columns <= BANK
+            and (self.m.strides[0] == depth <= BANK or self.m.strides[2] == columns)
+        )
         is_narrow = self.k.strides[0] == rows <= BANK or self.k.strides[1] == columns <= BANK
-        return (is_narrow and not self.nest.turns[1],) * 2
+        # A turned operand must be reordered to match, which pays only if it is narrow too.
+        along_k = is_narrow and not all(turns) and (not any(turns) or max(rows, columns) <= 2 * PARTITIONS)
+        return along_m, along_k and depth >= 2 * PARTITIONS
 
-    def _panel(self, side: int, width: int, depth: int, interleaves: bool) -> _Panel:
-        own = (self.m, self.n)[side]
-        return _panel(self.job, own, self.k, side, width, depth, self.nest.turns[side], interleaves)
+    def _panel(self, side: int, width: int, depth: int, interleaves: tuple[bool, bool]) -> _Panel:
+        own, along = (self.m, interleaves) if side == 0 else (self.n, (False, interleaves[1]))
+        return _panel(self.job, own, self.k, side, width, depth, self.nest.turns[side], along)
 
     def _fresh_outputs(self, counts: Sequence[int], side: int, outputs: int) -> int:
         """For how many of a core's output blocks an operand differs from the one before."""

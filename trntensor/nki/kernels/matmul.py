@@ -54,9 +54,8 @@ def matmul(
     """`turns` says whether A and B are transposed on chip. With `keep`, an operand that successive output
     blocks share stays in SBUF for the whole length of its sum.
 
-    An operand that `interleaves` deals successive rows to one partition, across its whole tiles, so that
-    short rows still make long DMA runs. That reorders m if it is A and turned, and C is stored likewise;
-    or it reorders k, and then both operands must, neither being turned.
+    `interleaves` says whether successive values of m, and of k, share a partition across a block's whole
+    tiles, so that short rows still make long DMA runs. For m, A must be turned.
     """
     c_hbm = new_result(shape, dtype)
     cuts = cut_all(extents, sizes)
@@ -66,8 +65,8 @@ def matmul(
 
     tile_dtype = a_hbm.dtype if a_hbm.dtype == b_hbm.dtype else nl.float32
     slots = terms if keep else 1
-    a = Operand(a_hbm, a_strides, m_axis, turns[0], interleaves[0], tile_dtype, slots, [], [])
-    b = Operand(b_hbm, b_strides, m_axis + 1, turns[1], interleaves[1], tile_dtype, slots, [], [])
+    a = Operand(a_hbm, a_strides, m_axis, turns[0], interleaves[0], interleaves[1], tile_dtype, slots, [], [])
+    b = Operand(b_hbm, b_strides, m_axis + 1, turns[1], False, interleaves[1], tile_dtype, slots, [], [])
     for number in range(min(ahead, len(blocks))):
         a.fetch(blocks[number])
         b.fetch(blocks[number])
@@ -81,7 +80,7 @@ def matmul(
         if number + ahead < len(blocks):
             a.fetch(blocks[number + ahead])
             b.fetch(blocks[number + ahead])
-        groups = row_groups(a_panel.width, turns[0] and interleaves[0])
+        groups = row_groups(a_panel.width, interleaves[0])
         # When nothing remains to be done to the sums, the last pass out of PSUM is also the cast.
         casts = block.closes and output.is_plain() and output.hbm.dtype != nl.float32
         before = sums

@@ -6,7 +6,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from trntensor.nki.kernels.blocks import Block, Ints, cut
-from trntensor.nki.kernels.tiles import PARTITIONS, ceil_div, transpose_tiles
+from trntensor.nki.kernels.tiles import PARTITIONS, ceil_div, copy_tile, transpose_tiles
 
 
 @dataclass
@@ -28,7 +28,8 @@ class Operand(nl.NKIObject):
     strides: Ints
     axis: int  # of its m or n loop
     turn: bool
-    interleaves: bool
+    interleaves_own: bool  # its m or n, which only a turned operand can
+    interleaves_k: bool
     tile_dtype: str
     slots: int  # the panels that stay in SBUF for reuse: one, or one for each term of a sum
     held: list[Panel]  # the latest in each slot
@@ -49,8 +50,9 @@ class Operand(nl.NKIObject):
         height, width = block.lengths[rows], block.lengths[columns]
         rows_sbuf = new_tiles(height, width, self.tile_dtype)
         strides = (self.strides[rows], self.strides[columns])
+        interleaves = self.interleaves_own if self.turn else self.interleaves_k
         for tiles_sbuf, part_hbm in matched(
-            rows_sbuf, self.hbm, offset, (height, width), strides, self.interleaves
+            rows_sbuf, self.hbm, offset, (height, width), strides, interleaves
         ):
             nisa.dma_copy(dst=tiles_sbuf, src=part_hbm)
         return Panel(offset, block.lengths[self.axis], block.lengths[k_axis], rows_sbuf, not self.turn)
@@ -62,6 +64,8 @@ class Operand(nl.NKIObject):
             for first, count in cut(panel.width, PARTITIONS):
                 tile = first // PARTITIONS
                 rows_sbuf = panel.sbuf[0:count, tile, 0 : panel.depth]
+                if self.interleaves_k and panel.depth >= 2 * PARTITIONS:
+                    rows_sbuf = interleaved_columns(rows_sbuf, tile)
                 transpose_tiles(turned_sbuf[:, :, nl.ds(first, count)], rows_sbuf, tile)
             panel.sbuf = turned_sbuf
             panel.is_ready = True
@@ -72,6 +76,19 @@ def new_tiles(rows: int, columns: int, dtype: str) -> nl.NkiTensor:
     """Allocate a matrix as tiles of 128 rows. An even pitch starts each 16-bit tile on a 4-byte boundary."""
     shape = (min(rows, PARTITIONS), ceil_div(rows, PARTITIONS), columns + columns % 2)
     return nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf)
+
+
+def interleaved_columns(rows_sbuf: nl.NkiTensor, turn: int) -> nl.NkiTensor:
+    """Reorder a tile's columns so that, once transposed, they lie as `matched` interleaves rows."""
+    rows, columns = rows_sbuf.shape
+    whole, edge = divmod(columns, PARTITIONS)
+    end = whole * PARTITIONS
+    dealt_sbuf = nl.ndarray((rows, columns), dtype=rows_sbuf.dtype, buffer=nl.sbuf)
+    source_sbuf = rows_sbuf[:, 0:end].reshape_dim(1, (PARTITIONS, whole)).permute((0, 2, 1))
+    copy_tile(dealt_sbuf[:, 0:end].reshape_dim(1, (whole, PARTITIONS)), source_sbuf, turn)
+    if edge > 0:
+        copy_tile(dealt_sbuf[:, end:columns], rows_sbuf[:, end:columns], turn)
+    return dealt_sbuf
 
 
 def matched(

@@ -20,7 +20,7 @@ def transpose(
     outputs, terms = count_blocks(cuts, c_strides)
     blocks = core_blocks(cuts, outputs, terms)
     axis = len(extents) - 2
-    a = Operand(a_hbm, a_strides, axis, True, False, a_hbm.dtype, 1, [], [])
+    a = Operand(a_hbm, a_strides, axis, True, False, False, a_hbm.dtype, 1, [], [])
     for number in range(len(blocks)):
         for ahead in range(len(a.panels), min(number + 2, len(blocks))):
             a.fetch(blocks[ahead])
