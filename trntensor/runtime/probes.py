@@ -20,7 +20,7 @@ _STEPS = {
     "matmul": ("bik,bkj->bij", ((2, 130, 140), (2, 140, 150))),
     "multiply": ("bk,bk->b", ((130, 140), (130, 140))),
 }
-GEMM_KERNELS = (*_STEPS, "permute")
+GEMM_KERNELS = (*_STEPS, "permute", "transpose")
 
 
 def sample(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
@@ -35,7 +35,7 @@ def gemm(dtype: torch.dtype, kernel: str = "matmul") -> Probe:
 
     def transpose(device: Device) -> tuple[Tensor, Tensor]:
         (matrix,) = sample(dtype, (130, 140))
-        return gemm_driver.transposed(device, matrix), matrix.double().T
+        return gemm_driver.transposed(device, matrix, kernel), matrix.double().T
 
     def contract(device: Device) -> tuple[Tensor, Tensor]:
         subscripts, shapes = _STEPS[kernel]
@@ -44,7 +44,7 @@ def gemm(dtype: torch.dtype, kernel: str = "matmul") -> Probe:
         got = gemm_driver.contract(device, step, a, b, alpha=0.5, beta=4.0, into=c)
         return got, 0.5 * torch.einsum(subscripts, a.double(), b.double()) + 4 * c.double()
 
-    run = transpose if kernel == "permute" else contract
+    run = contract if kernel in _STEPS else transpose
     return Probe(f"{kernel}[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
 
 
