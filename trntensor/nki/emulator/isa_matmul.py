@@ -219,12 +219,18 @@ def _enter_group(core: Core, region: Region, accumulate: Any) -> bool:
 
 def _product(stationary: Array, moving: Array) -> Array:
     """`stationary.T @ moving`, summed as the array does: runs of 32 terms, which are then joined pairwise."""
-    # Torch's BLAS, not NumPy's: callers use torch between launches, and two thread pools would fight.
-    a, b = torch.from_numpy(stationary).T, torch.from_numpy(moving)
-    if len(b) <= _RUN:
-        return torch.mm(a, b).numpy()
-    sums = [torch.mm(*pair).numpy() for pair in zip(a.split(_RUN, 1), b.split(_RUN), strict=True)]
-    sums[0] += sums[1]
+    runs = [slice(first, first + _RUN) for first in range(0, len(moving), _RUN)]
+    if torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):  # type: ignore[attr-defined]
+        sums = [stationary[run].T @ moving[run] for run in runs]  # the user lets torch round to bfloat16
+    else:
+        # Callers use torch between launches, and NumPy's thread pool would fight with its own.
+        sums = [np.empty((stationary.shape[1], moving.shape[1]), np.float32) for _ in runs]
+        for run, out in zip(runs, sums, strict=True):  # autocast leaves a call with `out` alone
+            torch.mm(
+                torch.from_numpy(stationary[run].T), torch.from_numpy(moving[run]), out=torch.from_numpy(out)
+            )
+    if len(sums) > 1:
+        sums[0] += sums[1]
     if len(sums) == 4:
         sums[2] += sums[3]
     if len(sums) > 2:

@@ -59,7 +59,11 @@ class Calendar:
         if first and ends[first - 1] == begin:
             first -= 1
             begin = starts[first]
-        starts[first:last], ends[first:last] = [begin], [end]
+        finish = end
+        if last < len(starts) and starts[last] == end:
+            finish = ends[last]
+            last += 1
+        starts[first:last], ends[first:last] = [begin], [finish]
         return start, end
 
 

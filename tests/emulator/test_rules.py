@@ -1,0 +1,73 @@
+"""Each of the chip's rules: a kernel that breaks it, and one a token away that keeps it."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from tests.emulator import rules
+from tests.emulator.harness import run
+from trntensor.nki.emulator import KernelError, NotModelledError
+
+
+def cases(table, prefix=""):
+    return [pytest.param(rule[0], prefix + rule[1], rule[2:], id=rule[1][-70:]) for rule in table]
+
+
+def check(message, code, targets, array, lnc=1):
+    legal, illegal = (re.sub(r"<([^<>|]*)\|([^<>|]*)>", side, code) for side in (r"\1", r"\2"))
+    for target in targets[0].split() if targets else ["trn1", "trn2", "trn3"][lnc - 1 :]:
+        run(legal, array, target=target, lnc=lnc)
+        with pytest.raises(KernelError, match=message):
+            run(illegal, array, target=target, lnc=lnc)
+
+
+@pytest.mark.parametrize(
+    ("message", "code", "targets"),
+    cases(rules.VIEWS + rules.MEMORY + rules.DMA + rules.TENSOR_ENGINE + rules.CONTROL)
+    + cases(rules.ELEMENTWISE, rules.TILES),
+)
+def test_rule_holds_with_and_without_values(message, code, targets):
+    check(message, code, targets, torch.ones(128, 512, device="meta"))
+    if message != "2 GiB":
+        check(message, code, targets, np.ones((128, 512), np.float32))
+
+
+@pytest.mark.parametrize(("message", "code", "targets"), cases(rules.TWO_CORES))
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_rule_of_two_cores(message, code, targets, device):
+    check(message, code, targets, torch.ones(128, 512, device=device), lnc=2)
+
+
+@pytest.mark.parametrize(("message", "code", "targets"), cases(rules.VALUES, rules.TILES))
+def test_rule_on_values(message, code, targets):
+    check(message, code, targets, torch.ones(128, 512))
+
+
+def test_trn3_alone_accumulates_onto_a_memset():
+    code = rules.MATMUL + "memset(p, 2.0); nc_matmul(p, a, a, accumulate=True); return give(p)"
+    assert (run(code, target="trn3") == 130).all()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "nisa.max8",
+        "nl.softmax",
+        "empty(4, 4, dtype=nl.float4_e2m1fn_x4)",
+        "x.indirect(x)",
+        "x.ap([[-1, 4]], offset=8)",
+        rules.MATMUL + "nc_matmul(p, a, a, perf_mode=matmul_perf_mode.double_row)",
+        rules.MATMUL + "nc_matmul(p, a, a, is_transpose=True)",
+        "nki.jit(mode='simulation')",
+    ],
+)
+def test_what_is_not_modelled_raises(code):
+    with pytest.raises(NotModelledError):
+        run(code)
+
+
+def test_an_unknown_argument_raises():
+    with pytest.raises(TypeError, match="mask"):
+        run("dma_copy(empty(128, 512), x, mask=None)")
