@@ -3,14 +3,17 @@
 Kernel modules import `nki`, so the host cannot import kernels/tiles.py; it has its own tile sizes.
 """
 
-PARTITIONS = 128  # of SBUF and PSUM, and so the most rows and columns of a stationary tile
-BANK = 512  # fp32 elements in each partition of a PSUM bank, and so the most columns of a moving tile
+from trntensor.nki import targets
+
+PARTITIONS = targets.PARTITIONS  # of SBUF and PSUM, and so the most rows and columns of a stationary tile
+# fp32 elements in each partition of a PSUM bank, and so the most columns of a moving tile.
+BANK = targets.PSUM_BANK_BYTES // 4
 
 # Every loop is unrolled, and the compiler takes about 0.5 ms for each instruction.
 MAX_INSTRUCTIONS = 20_000  # for each core in one launch; a launch stays below it
 MAX_VARIANTS = 6  # compiled for one call: each new set of shapes, dtypes and constants is one
 # trn2 has given wrong results on tensors whose byte offsets pass 32 bits.
-MAX_TENSOR_BYTES = 2**31  # a device tensor stays below it
+MAX_TENSOR_BYTES = targets.MAX_TENSOR_BYTES  # a device tensor stays below it
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -5,10 +5,10 @@ piece of m, n and k; edge blocks and tiles are simply shorter. An outer loop is 
 or n if only one operand has it.
 
     for each block of this core:
-        turn the operands whose rows run along k, so that k lies on the partitions
         start the loads of the block `ahead` places on, unless SBUF still holds them
         for each 128 rows and 512 columns: sum over the block's k in PSUM, then add to the fp32 sums in SBUF
         if that completes the sums: scale, add the addend, cast and store
+        before the last rows, turn the next block's operands if their rows run along k
 
 nki/gemm_matmul.py chooses the blocks, and counts the instructions and the SBUF that they take.
 """

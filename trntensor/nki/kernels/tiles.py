@@ -39,7 +39,8 @@ def transpose_tiles(dst_sbuf: nl.NkiTensor, src_sbuf: nl.NkiTensor, turn: int = 
     """Set `dst[j, t, i] = src[i, t * 128 + j]`: `src` is (P, F) and `dst` (min(F, 128), ceil(F / 128), P).
 
     Partitions of the last tile beyond F are left unwritten. Up to four tiles share a bank and one copy.
-    On trn1 an inf or NaN spoils other elements of its tile.
+    On trn1 an inf or NaN spoils other elements of its tile. A DMA transpose would spare the Tensor engine,
+    but makes the runtime rebuild its rings whenever the input's address changes.
     """
     rows, columns = src_sbuf.shape
     whole = columns // PARTITIONS
@@ -62,20 +63,6 @@ def transpose_tiles(dst_sbuf: nl.NkiTensor, src_sbuf: nl.NkiTensor, turn: int = 
             dst=edge_psum, data=src_sbuf[:, nl.ds(whole * PARTITIONS, edge)], engine=nisa.engine.tensor
         )
         copy_tile(dst_sbuf[0:edge, whole, :], edge_psum, turn + ceil_div(whole, group))
-
-
-def load_transposed(dst_sbuf: nl.NkiTensor, src_hbm: nl.NkiTensor) -> None:
-    """Set `dst[j, t, i] = src[i, t * 128 + j]`: `src` is (R, F) and `dst` (min(F, 128), ceil(F / 128), R).
-
-    Rows are loaded as they lie and turned on the Tensor engine. A DMA transpose would make the runtime
-    rebuild its rings whenever the input's address changed, and trn1 has no hardware for one.
-    """
-    rows, columns = src_hbm.shape
-    for first in range(0, rows, PARTITIONS):
-        count = min(PARTITIONS, rows - first)
-        rows_sbuf = nl.ndarray((count, columns), dtype=dst_sbuf.dtype, buffer=nl.sbuf)
-        nisa.dma_copy(dst=rows_sbuf, src=src_hbm[nl.ds(first, count), :])
-        transpose_tiles(dst_sbuf[:, :, nl.ds(first, count)], rows_sbuf, first // PARTITIONS)
 
 
 def load_tiles(dst_sbuf: nl.NkiTensor, src_hbm: nl.NkiTensor) -> None:
