@@ -46,6 +46,7 @@ class Jitted:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         assert not any(tensor.is_cpu for tensor in tensors)
         state.launches.append(self.func.__name__)
+        state.arguments = args
         return state.carry(self.emulate, args, tensors)
 
     def emulate(self, args):

@@ -1,7 +1,10 @@
 """On a mock chip: what `auto` chooses, the check at a kernel's first use, and the fallback."""
 
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -128,9 +131,10 @@ def test_a_kernel_is_checked_once_and_then_used(chip, kernels_win, kernel):
     call, want = CALLS[kernel]()
     random_state = torch.get_rng_state()
     with warnings.catch_warnings(action="error"):
-        for _ in range(2):
-            torch.testing.assert_close(from_xla(call()), want, rtol=1e-4, atol=1e-4)
-    assert chip.launches == [kernel] * 3
+        call()
+        with_check = len(chip.launches)
+        torch.testing.assert_close(from_xla(call()), want, rtol=1e-4, atol=1e-4)
+    assert with_check > 1 and chip.launches == [kernel] * (with_check + 1)
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
@@ -140,8 +144,10 @@ def test_auto_warns_once_and_uses_torch_on_the_device_where_nki_raises(chip, ker
     chip.faults[kernel] = FAULTS[words]
     call, want = CALLS[kernel]()
     with pytest.warns(FallbackWarning, match=f"{kernel}.*{words}") as caught:
-        results = [call(), call()]
-    assert len(caught) == 1 and chip.launches.count(kernel) == 1
+        results = [call()]
+        chip.launches.clear()
+        results.append(call())
+    assert len(caught) == 1 and kernel not in chip.launches
     for result in results:
         assert is_resident(result)
         torch.testing.assert_close(from_xla(result), want, rtol=1e-4, atol=1e-4)
@@ -216,3 +222,9 @@ def test_each_probe_launches_the_kernel_that_it_vouches_for(target, dtype):
         assert any(launch.kernel.startswith(probe.name.partition("[")[0]) for launch in report.launches), (
             probe.name
         )
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the native product needs torch 2.13")
+def test_the_native_device(tmp_path):
+    command = [sys.executable, "-m", "tests.device.native_program", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=120)

@@ -119,6 +119,22 @@ def test_sliced_work_stays_on_the_device(executor):
     assert near(result, a @ b)
 
 
+def test_slices_from_the_host_do_not_pile_up_in_one_graph():
+    a, b = torch.randn(2, 13, 40)
+    with counted() as seen:
+        result = einsum("ik,jk->ij", a, b, beta=1, out=to_xla(torch.zeros(13, 13)), unroll={"k": 4})
+    assert seen["graphs"] >= 10 and seen["compiles"] <= 2 and near(from_xla(result), a @ b.T)
+
+
+def test_backward_runs_the_kernels_although_xla_gives_it_another_thread(chip):
+    leaves = [to_xla(torch.randn(128, 128)).requires_grad_() for _ in range(2)]
+    with use_backend("nki"):
+        loss = einsum("ij,jk->ik", *leaves).square().sum()
+        chip.launches.clear()
+        loss.backward()
+    assert chip.launches.count("matmul") == 2
+
+
 def test_gradients(executor):
     def call(a, b):
         there = to_xla(a).requires_grad_()
@@ -132,11 +148,11 @@ def test_gradients(executor):
 def test_between_the_two_fused_kernels_b_is_not_copied(chip):
     inputs = [to_xla(tensor) for tensor in made_up_molecule(14, 3, 20)]
     with use_backend("nki"):
+        pipeline(*inputs)  # the kernels' first use
+        chip.launches.clear()
         b = trntensor.ao_to_mo_transform(*inputs[:3], layout="Pmn")
-        base, order = current_device().dense(b)
-        assert current_device().permute(b, order) is base
         trntensor.mp2_energy(b, *inputs[3:])
-    assert chip.launches == ["ao_to_mo", "ao_to_mo", "mp2_energy", "mp2_energy"]  # each after its probe
+    assert chip.launches == ["ao_to_mo", "mp2_energy"] and chip.arguments[0] is current_device().dense(b)[0]
 
 
 def test_a_transposed_operand_is_launched_as_it_lies(chip):

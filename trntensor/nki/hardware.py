@@ -26,6 +26,8 @@ class _TorchDevice(Device):
         super().__init__(*targets.resolve(sdk.target_name() or "trn2", sdk.lnc()))
         self.place = place
         self.is_chip = not sdk.missing()
+        if self.is_chip:  # the caller may have started the runtime
+            _find_compiler()
 
     def __str__(self) -> str:
         chip = f"{self.target.name}, lnc={self.lnc}" if self.is_chip else "no NKI kernels"
@@ -78,6 +80,10 @@ class XlaDevice(_TorchDevice):
         view = super().permute(base, axes)
         remember(view, _LAID_OUT, (self._xla._XLAC._xla_get_tensor_id(view), untracked(base), inverse(axes)))
         return view
+
+    def flush(self, tensor: Tensor) -> Tensor:
+        self._execute(tensor)
+        return tensor
 
     def synchronize(self) -> None:
         self._xla.sync(wait=True)

@@ -89,6 +89,10 @@ class Device(ABC):
         """Return `base.permute(axes)`, outside autograd, in such a way that `dense` finds `base` again."""
         return base.permute(tuple(axes)).detach()
 
+    def flush(self, tensor: Tensor) -> Tensor:
+        """Start computing a tensor, so that a loop which updates it builds no graph of all its turns."""
+        return tensor
+
     @abstractmethod
     def holds(self, tensor: Tensor) -> bool:
         """Whether a tensor is resident on this device."""

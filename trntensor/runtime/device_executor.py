@@ -150,7 +150,8 @@ class DeviceExecutor:
 
         def by_torch() -> Tensor:
             old = None if into is None else self._device.upload(into)
-            return _by_torch(step, [self._device.upload(tensor) for tensor in tensors], alpha, beta, old)
+            result = _by_torch(step, [self._device.upload(tensor) for tensor in tensors], alpha, beta, old)
+            return result if into is None else self._device.flush(result)
 
         def fallback() -> Tensor:
             fits = all(size_bytes(tensor) < MAX_TENSOR_BYTES for tensor in tensors)

@@ -44,8 +44,8 @@ def gemm(dtype: torch.dtype, kernel: str = "matmul") -> Probe:
         got = gemm_driver.contract(device, step, a, b, alpha=0.5, beta=4.0, into=c)
         return got, 0.5 * torch.einsum(subscripts, a.double(), b.double()) + 4 * c.double()
 
-    run = contract if kernel in _STEPS else transpose
-    return Probe(f"{kernel}[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
+    name = f"{kernel}[{dtype_name(dtype)}]"
+    return Probe(name, contract, _TOLERANCES[dtype]) if kernel in _STEPS else Probe(name, transpose, 0.0)
 
 
 @cache
@@ -65,16 +65,20 @@ def transform(dtype: torch.dtype, layout: str) -> Probe:
 
 @cache
 def pair_energy(dtype: torch.dtype) -> Probe:
-    """The direct and exchange sums of each pair."""
+    """The direct and exchange sums of each pair, then the energy per pair. All are float32 for any dtype."""
 
     def run(device: Device) -> tuple[Tensor, Tensor]:
         (b,) = sample(dtype, (3, 131, 140))
         eps_occ = torch.linspace(-2, -1, 3, dtype=torch.float32)
         eps_vir = torch.linspace(0.5, 3, 131, dtype=torch.float32)
-        got = torch.stack(pair_energy_driver.pair_sums(device, b, eps_occ, eps_vir))
+        direct, exchange = pair_energy_driver.pair_sums(device, b, eps_occ, eps_vir)
+        assert exchange is not None
+        energy = pair_energy_driver.energy(device, b, eps_occ, eps_vir).cpu()
+        got = torch.stack([direct, exchange, energy.double().expand(3, 3) / 9])
         t = torch.einsum("iaP,jbP->ijab", b.double(), b.double())
         gap = eps_occ.double()[:, None] - eps_vir.double()
         amplitudes = t / (gap[:, None, :, None] + gap[None, :, None, :])
-        return got, torch.stack([(amplitudes * t).sum((2, 3)), (amplitudes * t.mT).sum((2, 3))])
+        direct, exchange = (amplitudes * t).sum((2, 3)), (amplitudes * t.mT).sum((2, 3))
+        return got, torch.stack([direct, exchange, (2 * direct - exchange).mean().expand(3, 3)])
 
-    return Probe(f"mp2_energy[{dtype_name(dtype)}]", run, _TOLERANCES[dtype])
+    return Probe(f"mp2_energy[{dtype_name(dtype)}]", run, _TOLERANCES[torch.float32])
