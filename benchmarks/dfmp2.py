@@ -14,7 +14,7 @@ from benchmarks.harness import MOLECULES, in_fresh_process, interleave, peak_gro
 
 def mean_field(molecule: str, basis: str, cached: bool):
     """A converged RHF. The octamer's takes minutes, so its orbitals are kept in the user's cache folder."""
-    from pyscf import gto, scf
+    from pyscf import df, gto, scf
 
     path = MOLECULES / f"{molecule}.xyz"
     mf = scf.RHF(gto.M(atom=str(path), basis=basis, verbose=0, max_memory=3000))
@@ -24,7 +24,7 @@ def mean_field(molecule: str, basis: str, cached: bool):
     if cached and cache.exists():
         with np.load(cache) as saved:
             return mf.set(converged=True, **saved)
-    solved = mf.density_fit().run(conv_tol=1e-10)
+    solved = mf.density_fit(df.make_auxbasis(mf.mol)).run(conv_tol=1e-10)
     if not solved.converged:
         raise RuntimeError(f"the SCF of {molecule} did not converge")
     fields = {name: getattr(solved, name) for name in ("mo_coeff", "mo_energy", "mo_occ", "e_tot")}

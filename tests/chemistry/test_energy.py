@@ -44,6 +44,12 @@ def test_any_shape_dtype_strides_and_blocking(shape, dtype, order, precision, si
     assert_near(total, energy(b, eps_occ, eps_vir), tolerance + torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("nvir", [64, 75, 288])
+def test_many_virtual_orbitals(nvir):
+    inputs = energy_inputs(3, nvir, 2)
+    assert_near(torch.stack(mp2_pair_energies(*inputs)), pair_energies(*inputs), 1e-13)
+
+
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 20))
 def test_tiles_cover_each_unordered_pair_once(nocc, edge, diagonal_edge):
     tiles = list(Pairs(range(nocc), range(nocc), True).tiles(edge, diagonal_edge))

@@ -76,7 +76,7 @@ def test_the_default_fit_is_the_ri_set_and_the_mean_field_is_left_alone():
 
 
 def test_the_default_fit_is_reported_by_atom_where_a_set_is_missing():
-    assert dfmp2(mean_field("hi_svp"), frozen="auto").auxbasis == {"H": "def2-svp-ri", "I": "explicit shells"}
+    assert dfmp2(mean_field("hi_svp"), frozen="auto").auxbasis == {"H": "def2-svp-ri", "I": "even-tempered"}
 
 
 def test_the_scf_integrals_are_reused_when_they_are_the_ones_asked_for(monkeypatch):
@@ -207,6 +207,7 @@ def test_references_that_mp2_would_get_wrong_are_refused_by_name():
         ({"frozen": [1, 1]}, "twice"),
         ({"auxbasis": "no-such-set"}, "cannot load the auxiliary basis 'no-such-set'"),
         ({"auxbasis": {"O": "cc-pvdz-ri"}}, "no functions for H"),
+        ({"auxbasis": "6-31x"}, "cannot load"),
         ({"auxbasis": 3}, "auxbasis must be"),
         ({"auxbasis": df.DF(gto.M(atom="He", verbose=0))}, "another molecule"),
         ({"dtype": "int32"}, "not int32"),

@@ -76,7 +76,8 @@ class HostEngine(TiledEngine):
     def __init__(
         self, call: Call, first: Orbitals, second: Orbitals, exchange: bool, scratch: Scratch
     ) -> None:
-        super().__init__(call, _with_host_energies(first), _with_host_energies(second), exchange)
+        left = _on_host(first, call)
+        super().__init__(call, left, left if second is first else _on_host(second, call), exchange)
         self.in_place = all(is_addressable(side.b, call) and _folds(side.b) for side in self.sides)
         self.diagonal_edge = self._edge(DIAGONAL_ROWS)
         most = self._edge(TILE_ROWS)
@@ -96,10 +97,10 @@ class HostEngine(TiledEngine):
             self.tile_edge = self.block_edge = fit(
                 call.name, call.limit_bytes, lambda edge: buffer_bytes(self._buffers(edge, edge)), most
             )
-        left, right, self.tile, *self.buffers = borrow(
+        rows, columns, self.tile, *self.buffers = borrow(
             scratch, self._buffers(self.block_edge, self.tile_edge)
         )
-        self.blocks = (left, right)
+        self.blocks = (rows, columns)
 
     def _buffers(self, block_edge: int, tile_edge: int) -> list[Buffer]:
         dtype, held = self.call.working_dtype, 0 if self.in_place else block_edge * self.naux
@@ -265,8 +266,10 @@ def _fits_device(orbitals: Orbitals, call: Call) -> bool:
     return orbitals.b.numel() * call.dtype.itemsize < MAX_TENSOR_BYTES
 
 
-def _with_host_energies(orbitals: Orbitals) -> Orbitals:
-    return Orbitals(orbitals.b, on_host(orbitals.eps_occ).double(), on_host(orbitals.eps_vir).double())
+def _on_host(orbitals: Orbitals, call: Call) -> Orbitals:
+    """Under a limit a resident B stays where it is, and each block comes down whenever it is needed."""
+    b = on_host(orbitals.b) if is_resident(orbitals.b) and call.limit_bytes is None else orbitals.b
+    return Orbitals(b, on_host(orbitals.eps_occ).double(), on_host(orbitals.eps_vir).double())
 
 
 def _gaps(orbitals: Orbitals) -> Tensor:

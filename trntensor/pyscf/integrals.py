@@ -63,7 +63,7 @@ def choose_fitting(mf: Any, auxbasis: Any) -> Fitting:
         basis = df.make_auxbasis(mol, mp2fit=True) if auxbasis is None else auxbasis
         try:
             auxmol = df.make_auxmol(mol, basis.copy() if isinstance(basis, dict) else basis)
-        except BasisNotFoundError as error:
+        except (BasisNotFoundError, KeyError) as error:
             reason = " ".join(str(error).split())
             raise EinsumError(
                 f"dfmp2: PySCF cannot load the auxiliary basis {auxbasis!r}: {reason}"
@@ -77,7 +77,8 @@ def choose_fitting(mf: Any, auxbasis: Any) -> Fitting:
         and _same_functions(existing.auxmol, auxmol)
         and _same_functions(existing.mol, mol)
     )
-    return Fitting(mol, auxmol, _describe(basis), existing if is_reusable else None)
+    name = _describe(basis, "even-tempered" if auxbasis is None else "explicit shells")
+    return Fitting(mol, auxmol, name, existing if is_reusable else None)
 
 
 def _same_functions(first: Any, second: Any) -> bool:
@@ -93,10 +94,10 @@ def _shells(mol: Any) -> list[Any]:
     return [bool(mol.cart), mol.omega, *map(shell, range(mol.nbas))]
 
 
-def _describe(basis: Any) -> str | dict[str, str]:
+def _describe(basis: Any, unnamed: str) -> str | dict[str, str]:
     if not isinstance(basis, dict):
-        return basis if isinstance(basis, str) else "explicit shells"
-    names = {str(atom): each if isinstance(each, str) else "explicit shells" for atom, each in basis.items()}
+        return basis if isinstance(basis, str) else unnamed
+    names = {str(atom): each if isinstance(each, str) else unnamed for atom, each in basis.items()}
     return next(iter(names.values())) if len(set(names.values())) == 1 else dict(sorted(names.items()))
 
 
@@ -198,7 +199,7 @@ def _stream(call: Call, with_df: Any, channels: Sequence[Channel], b: Sequence[O
     limit = None if call.limit_bytes is None else room
     coefficients, start = [_coefficients(channel) for channel in channels], 0
     is_streamed = not isinstance(with_df._cderi, np.ndarray)
-    with contextlib.closing(blocks), progress("integrals", naux, "aux", show=is_streamed) as bar:
+    with contextlib.closing(blocks), progress("transform", naux, "aux", show=is_streamed) as bar:
         for block in blocks:
             for (c_occ, c_vir), whole in zip(coefficients, b, strict=True):
                 out = whole[:, :, start : start + len(block)]
