@@ -19,7 +19,7 @@ from trntensor.fusion.explain import Explanation, explain_schedule
 from trntensor.fusion.guards import Guards, shared_random_state
 from trntensor.fusion.inference import is_ordinary, is_transformed
 from trntensor.fusion.recorder import ARGUMENT, Recorder
-from trntensor.fusion.refusals import CaptureWarning, Reshaped, Unrecordable
+from trntensor.fusion.refusals import CaptureError, CaptureWarning, Reshaped, Unrecordable
 from trntensor.fusion.schedule import Schedule
 from trntensor.fusion.standins import StandIn
 from trntensor.fusion.structure import Builder, Outline, builder, classes_in, flatten, objects_in
@@ -64,6 +64,10 @@ class _Arguments:
             leaves = list(distinct.values())
         arrays = 0
         if set(map(type, leaves)) != {Tensor}:
+            if any(isinstance(leaf, np.ndarray) and np.ma.is_masked(leaf) for leaf in leaves):
+                raise CaptureError(
+                    "an argument has masked entries, which tensors cannot have: pass its .filled()"
+                )
             arrays = sum(isinstance(leaf, np.ndarray) for leaf in leaves)
             leaves = [leaf.escaped() if _has_escaped(leaf) else as_tensor(leaf) for leaf in leaves]
         return _Arguments(("sequence", tuple, *outline), leaves, positions, arrays)
@@ -85,7 +89,7 @@ class _Arguments:
             self.positions,
             self.are_arrays,
             get_backend(),
-            report and (report.target.name, report.lnc),
+            None if report is None else (report.target.name, report.lnc),
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
             torch._C._len_torch_function_stack() and torch.get_default_device(),
@@ -273,6 +277,7 @@ def _record(function: Callable[..., Any], arguments: _Arguments) -> tuple[_Repla
         raise Unrecordable(f"it returns a {type(item).__name__}, which a replay cannot build anew")
     schedule = Schedule(recorder.finish(results, may_view_arguments=not arguments.arrays))
     closed_over = recorder.tensors[len(stand_ins) :]
+    recorder.release()
     for tensor in closed_over:
         guards.watch(tensor)
     run = GraphReplay(schedule).run if suits_a_graph(schedule) else schedule.run

@@ -22,6 +22,7 @@ _ROWS, _COLUMNS, _TERMS = (1024, 512, 256, 128), (2048, 1024, 512, 256), (4096, 
 _MAX_LOOPS_TRIED = 4  # the longest, as candidates for the partition and free axes
 _ROOMY = 0.65  # of SBUF: what is left lets the next tile's loads run ahead
 _FULL = 0.92  # of SBUF: the allocator cannot pack tiles perfectly
+_CLEAR_GAIN = 0.93  # a draft's time leaves out waits, which coarser tiles add to
 _MAX_SLOWDOWN = 3  # over the same steps unfused; a region saves memory and traffic too
 
 
@@ -79,9 +80,11 @@ class DeviceTiler:
             raise min(refusals, key=lambda refusal: refusal.excess)
         found.sort(key=lambda candidate: candidate.seconds)
         for candidate in found[:3]:
-            for order in list(permutations(candidate.tiling.order))[1:6]:
+            for tiling in _variations(candidate.tiling):
                 with suppress(_TooLarge):
-                    found.append(self._judge(replace(candidate.tiling, order=order), candidate.layout))
+                    varied = self._judge(tiling, candidate.layout)
+                    if varied.seconds < _CLEAR_GAIN * candidate.seconds:
+                        found.append(varied)
         unfused = self.unfused_seconds(region)
         for candidate in sorted(found, key=lambda candidate: candidate.seconds):
             if candidate.seconds > _MAX_SLOWDOWN * unfused:
@@ -202,6 +205,17 @@ class DeviceTiler:
             for draft in drafts.values()
         )
         return Launches(tiling, candidate.spans, drafts) if fit else None
+
+
+def _variations(tiling: Tiling) -> Iterator[Tiling]:
+    """Other orders of the loops, and a few points at a time of the outermost, so that they share loads."""
+    for order in list(permutations(tiling.order))[:6]:
+        yield replace(tiling, order=order)
+        if len(order) > 1 and tiling.sizes[outer := order[0]] == 1:
+            for size in (size for size in (2, 4) if size < tiling.region.extents[outer]):
+                yield replace(
+                    tiling, order=order, sizes=(*tiling.sizes[:outer], size, *tiling.sizes[outer + 1 :])
+                )
 
 
 class _TooLarge(Unfit):

@@ -4,6 +4,7 @@ The walk starts from the function and its arguments. It follows the variables th
 the attributes that it names on any object, and all the items of containers.
 """
 
+import array
 import functools
 import hashlib
 import os
@@ -125,7 +126,7 @@ class Guards:
             self._note_items(lambda: item.flat)
         elif isinstance(item, tuple | frozenset):
             self._pending += item
-        elif isinstance(item, list | set | deque):
+        elif isinstance(item, list | set | deque | bytearray | array.array):
             self._note_items(lambda: item)
         elif isinstance(item, dict):
             self._note_items(lambda: [*item, *item.values()])

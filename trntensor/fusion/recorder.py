@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -65,13 +64,26 @@ class Recorder(TorchFunctionMode):
             value = self._current(result)
             source = self.graph.memory_of(value)
             may_share = may_view_arguments and result.memory.owner == ARGUMENT
-            is_foreign = self.graph.steps[source] is None and not may_share
+            is_foreign = not may_share and (
+                self.graph.steps[source] is None or result.memory.owner is not None
+            )
             if is_foreign or not may_share and holders.setdefault(source, result.memory) is not result.memory:
                 call = Call(torch.clone, flatten(((result,), {}), []))
                 facts = replace(self.graph.facts[value], effect=False, checked=False, aliases=False)
                 value = self.graph.add_anew(Step(shaped(result.meta.shape), (value,), CALL, (call,)), facts)
             values.append(value)
         return self.graph.finish(values)
+
+    def release(self) -> None:
+        """Let go of the inputs, which a stand-in that the function stored would otherwise keep alive."""
+        self.tensors = [torch.empty(0, device="meta")] * len(self.tensors)
+        self._lifted.clear()
+
+    def constant(self, tensor: StandIn) -> Tensor | None:
+        """The data of a stand-in, if it depends on no input."""
+        return (
+            self._evaluate([tensor])[0].clone() if self.graph.facts[self._current(tensor)].constant else None
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -89,6 +101,8 @@ class Recorder(TorchFunctionMode):
         outline = flatten((tuple(args), kwargs), leaves)
         operands = [self._lift(leaf) for leaf in leaves]
         args, kwargs = builder(outline)(operands)
+        for operand in operands:
+            self._current(operand)
         if operands and name in inference.PLACE_QUERIES and len(args) == 1 and not kwargs:
             return inference.PLACE_QUERIES[name](operands[0].facts)
         if name in inference.READS_DATA:
@@ -121,11 +135,13 @@ class Recorder(TorchFunctionMode):
     def _check_modes(self, name: str, kwargs: dict[str, Any], operands: Sequence[StandIn]) -> None:
         if name in inference.NOT_RECORDED or kwargs.get("requires_grad"):
             raise Unrecordable(f"{user_line()} uses `{name}`, which reaches autograd or memory directly")
-        if name.startswith("as_strided") and self.graph.steps[self._current(operands[0])] is not None:
+        if name.startswith("as_strided") and self.graph.steps[operands[0].value] is not None:
             raise Unrecordable(f"{user_line()} depends on the layout of an intermediate")
         if inference.is_transformed():
             raise Unrecordable(f"{user_line()} is under autocast or one of torch.func's transforms")
-        if torch.is_grad_enabled() != self._grad_enabled and any(t.facts.requires_grad for t in operands):
+        if torch.is_grad_enabled() and not self._grad_enabled and any(t.requires_grad for t in self.tensors):
+            raise Unrecordable(f"{user_line()} turns on the gradients that its caller turned off")
+        if not torch.is_grad_enabled() and any(operand.facts.requires_grad for operand in operands):
             modules = (frame.f_globals.get("__name__") for frame in frames())
             if "torch.autograd.function" in modules:
                 raise Unrecordable(f"{user_line()} is in an autograd.Function, which has its own backward")
@@ -149,7 +165,6 @@ class Recorder(TorchFunctionMode):
 
     def _assign(self, tensor: StandIn, value: int) -> None:
         tensor.value, tensor.facts, tensor.writes_seen = value, self.graph.facts[value], tensor.memory.writes
-        tensor.compute = cache(partial(self._compute, value)) if tensor.facts.constant else None
 
     def _result(self, value: int, meta: Tensor, operands: Sequence[StandIn]) -> StandIn:
         for operand in operands:
@@ -279,24 +294,20 @@ class Recorder(TorchFunctionMode):
         memory.writes += 1
 
     def _read_data(self, func: Any, outline: Any, operands: Sequence[StandIn]) -> Any:
-        if not all(self.graph.facts[self._current(operand)].constant for operand in operands):
+        tensors = [self.constant(operand) for operand in operands]
+        if any(tensor is None for tensor in tensors):
             raise CaptureError(
                 f"{user_line(quoted=True)} needs a tensor's values in Python (`{name_of(func)}`), so what the "
                 "function does would depend on data. Keep them in tensors, choose with torch.where, or move "
                 "this line out of the captured function."
             )
-        args, kwargs = builder(outline)([tensor.clone() for tensor in self._evaluate(operands)])
+        args, kwargs = builder(outline)(tensors)
         return func(*args, **kwargs)
 
     def _evaluate(self, operands: Sequence[StandIn]) -> list[Tensor]:
-        return self._run([self._current(operand) for operand in operands])
-
-    def _compute(self, value: int) -> Tensor:
-        return self._run([value])[0]
-
-    def _run(self, values: Sequence[int]) -> list[Tensor]:
+        recording = self.graph.finish([self._current(operand) for operand in operands], effects=False)
         with torch.no_grad():
-            return Schedule(self.graph.finish(values, effects=False)).run(self.tensors)
+            return Schedule(recording).run(self.tensors)
 
 
 def _covers(tensor: StandIn) -> bool:

@@ -199,7 +199,7 @@ class _Search:
             try:
                 self._tiled[region] = self.tiler.tile(region)
             except Unfit as unfit:
-                self._tiled[region] = unfit
+                self._tiled[region] = Unfit(str(unfit), unfit.culprit)  # its traceback holds the arguments
         return self._tiled[region]
 
     def _cut(self, value: int, reason: str) -> None:

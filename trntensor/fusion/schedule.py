@@ -165,7 +165,12 @@ class Schedule:
             resident = tuple(recording.facts[operand].resident for operand in step.operands)
             place = choose(step, facts.dtype, resident).executor
             if place != "host" or facts.resident or not is_small(step):
-                function, executor = partial(_contract, step), f"einsum ({place})"
+                # A result in a GEMM's own order costs nothing to make contiguous, as `a @ b` promises it is.
+                is_natural = step.equation.output == sum(
+                    (step.roles[role] for role in ("batch", "m", "n")), ()
+                )
+                order = "C" if is_natural and place == "host" and not facts.resident else None
+                function, executor = partial(_contract, step, order), f"einsum ({place})"
             fits = (
                 max(map(recording.size_bytes, (value, *map(recording.base, step.operands))))
                 < MAX_TENSOR_BYTES
@@ -218,9 +223,9 @@ def _in_order(graph: Dependencies) -> Iterator[int]:
                 heapq.heappush(ready, other)
 
 
-def _contract(step: Step, a: Tensor, b: Tensor) -> Tensor:
+def _contract(step: Step, order: str | None, a: Tensor, b: Tensor) -> Tensor:
     left, right = step.equation.inputs
-    return einsum(a, left, b, right, step.equation.output)
+    return einsum(a, left, b, right, step.equation.output, order=order)
 
 
 def _download(device: Device, tensor: Tensor) -> Tensor:

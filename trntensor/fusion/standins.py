@@ -1,8 +1,7 @@
 """The tensors that a function sees while it is recorded: they have a shape and a place, and no data."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +21,10 @@ class Memory:
     writes: int = 0
 
 
+class _Recorder(Protocol):
+    def constant(self, tensor: "StandIn") -> Tensor | None: ...
+
+
 class StandIn(Tensor):
     """One tensor of the function being recorded. `meta` lies in its memory as eager torch would put it."""
 
@@ -31,8 +34,8 @@ class StandIn(Tensor):
     memory: Memory
     writes_seen: int  # how many of its memory's writes `value` includes
     placed: bool  # whether `meta` really tells where in that memory it lies
-    recorder: object
-    compute: Callable[[], Tensor] | None  # set if it depends on no input
+    recorder: _Recorder
+    _data: Tensor | None = None
 
     @staticmethod
     def __new__(cls, meta: Tensor, facts: Facts) -> "StandIn":
@@ -54,12 +57,14 @@ class StandIn(Tensor):
 
     def escaped(self) -> Tensor:
         """The data of a stand-in that outlived its recording, as a table built on first use may."""
-        if self.compute is None:
+        if self._data is None:
+            self._data = self.recorder.constant(self)
+        if self._data is None:
             raise CaptureError(
                 f"{user_line(quoted=True)} uses a tensor that a captured function made at {self.facts.line} "
                 "and stored outside itself. A replay runs no Python and so stores nothing: return it instead."
             )
-        return self.compute()
+        return self._data
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<tensor being recorded: shape {tuple(self.meta.shape)}, {self.meta.dtype}>"

@@ -1,23 +1,24 @@
 """The instructions of elementwise steps, sums and matrix products, on blocks."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 
-from trntensor.fusion.generator.moves import full_piece
-from trntensor.fusion.generator.writer import FP32, UNIT, Block, Dim, Spot, Writer, columns
+from trntensor.fusion.generator.moves import full_piece, turn
+from trntensor.fusion.generator.writer import FP32, UNIT, Block, Dim, Spot, Writer, columns, plus
 from trntensor.fusion.operations import BINARY, COPIES
 from trntensor.nki import targets
-from trntensor.nki.tiling import BANK
+from trntensor.nki.tiling import BANK, PARTITIONS, ceil_div
 from trntensor.plan.records import Equation, Indices, Step
 
 _ACTIVATIONS = ("square", "exp", "abs", "relu", "tanh", "sigmoid")
 # Scalar's tables for the roots hold only over part of float32's range. GpSimd's power holds over all of it.
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5}
 _OPERATORS = {"add": "nl.add", "sub": "nl.subtract", "mul": "nl.multiply"}
+_STALL_CYCLES = 1000  # that Tensor waits for a copy out of PSUM before it can turn it
+_GPSIMD = "engine=nisa.engine.gpsimd"
 
 
 def has_instructions(step: Step) -> bool:
@@ -68,19 +69,22 @@ def _apply(
     elif op == "reciprocal":
         writer.issue("vector", 8 * size, f"nisa.reciprocal(dst={dst}, data={data})")
     elif op in (*_POWERS, "pow"):
-        exponent = _POWERS.get(op, other)
+        exponent = writer.temporary(spot.rows, width)
+        writer.issue(
+            "gpsimd", 150 + size, f"nisa.memset(dst={exponent}, value={_POWERS.get(op, other)}, {_GPSIMD})"
+        )
         writer.issue(
             "gpsimd",
-            150 + size,
-            f"nisa.tensor_scalar(dst={dst}, data={data}, op0=nl.power, operand0={exponent})",
+            150 + 2 * size,
+            f"nisa.tensor_tensor(dst={dst}, data1={data}, data2={exponent}, op=nl.power)",
         )
     elif min(is_wide) == 3:
-        writer.issue(
-            "vector",
-            2 * size,
-            f"nisa.tensor_tensor(dst={dst}, data1={data}, data2={other}, op={_OPERATORS[op]})",
-        )
-    elif writer.scalar_is_idler() and (affine := _affine(writer, op, other, reverse, min(is_wide) > 0)):
+        text = f"dst={dst}, data1={data}, data2={other}, op={_OPERATORS[op]}"
+        if writer.target.version > 2 and writer.suits("gpsimd"):  # on trn1 the two engines take turns
+            writer.issue("gpsimd", 150 + 2 * size, f"nisa.tensor_tensor({text}, {_GPSIMD})")
+        else:
+            writer.issue("vector", 2 * size, f"nisa.tensor_tensor({text})")
+    elif writer.suits("scalar") and (affine := _affine(writer, op, other, reverse, min(is_wide) > 0)):
         writer.issue("scalar", size, f"nisa.activation(dst={dst}, op=nl.copy, data={data}, {affine})")
     else:
         flipped = ", reverse0=True" if reverse and op == "sub" else ""
@@ -122,23 +126,69 @@ class Sum:
 
 def multiply(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, adds: bool) -> None:
     """Fill `block` with a matrix product or, if `adds`, add one to it."""
-    assert work.k is not None
-    terms = work.equation.inputs
-    left, right = (0, 1) if work.stationary == 0 else (1, 0)
-    others = [index for index in work.summed if index != work.k]
-    with _pieces(writer, block, adds) as (spot, piece), writer.strips(block.width, BANK) as strip:
-        bank, place = writer.temporary(spot.rows, strip, "psum"), work.place(spot)
-        with writer.sweep(work.dims, others, work.k, "") as inner:
-            here = Spot({**place, **inner.at}, inner.rows)
-            stationary = writer.piece(operands[left], here.of(terms[left]))
-            if work.p is not None:
-                stationary = columns(stationary, Dim(block.rows, place[work.p], spot.rows), work.dims[work.p])
-            moving = columns(writer.piece(operands[right], here.of(terms[right])), strip, block.width)
-            # The first product of a group must overwrite what the bank held.
-            opened = " + ".join(at for at in inner.at.values() if at != "0")
-            text = f"dst={bank}, stationary={stationary}, moving={moving}, accumulate={opened and f'{opened} > 0' or False}"
-            cycles = targets.matmul_cycles(block.rows, strip.size, operands[0].dtype == FP32)
-            writer.issue("tensor", cycles, f"nisa.nc_matmul({text})")
+    with (writer.revisit if adds else writer.fill)(block) as (spot, piece):
+        if not _turns_edge(writer, work, block, operands[0].dtype):
+            _multiply_piece(writer, work, operands, block, spot, piece, adds, 0)
+            return
+        assert work.p is not None
+        whole, edge = divmod(work.dims[work.p].size, PARTITIONS)
+        with writer.branch(f"if {spot.rows} == {PARTITIONS}:", whole, whole + 1):
+            _multiply_piece(writer, work, operands, block, spot, piece, adds, 0)
+        with writer.branch("else:", 1, whole + 1):
+            _multiply_piece(writer, work, operands, block, spot, piece, adds, edge)
+
+
+def _turns_edge(writer: Writer, work: Sum, block: Block, dtype: str) -> bool:
+    """Whether the last few rows of a product are quicker made as columns and turned.
+
+    A product takes as long with one row as with 128, but its time does fall with its columns.
+    """
+    rows = UNIT if work.p is None else work.dims[work.p]
+    edge, parts = rows.size % PARTITIONS, ceil_div(block.width.size, PARTITIONS)
+    if not (rows.length.isdigit() and rows.size > PARTITIONS and edge):
+        return False
+    products = ceil_div(math.prod(work.dims[index].size for index in work.summed), PARTITIONS)
+    direct = products * targets.matmul_cycles(edge, block.width.size, dtype == FP32)
+    turned = products * targets.matmul_cycles(PARTITIONS, edge, dtype == FP32)
+    return (
+        parts * (turned + targets.transpose_cycles(writer.target, PARTITIONS, edge, True)) + _STALL_CYCLES
+        < direct
+    )
+
+
+def _multiply_piece(
+    writer: Writer,
+    work: Sum,
+    operands: Sequence[Block],
+    block: Block,
+    spot: Spot,
+    piece: str,
+    adds: bool,
+    edge: int,
+) -> None:
+    place = work.place(spot)
+    rows = Dim(edge or block.rows, "0" if work.p is None else place[work.p], spot.rows)
+    with writer.strips(block.width, BANK) as strip:
+        if edge:
+            full, turned = replace(strip, size=min(BANK, block.width.size)), writer.name("t", "sbuf")
+            writer.line(f"{turned} = []")
+            with writer.strips(full, PARTITIONS) as part:
+                start = plus(strip.start, part.start)
+                bank = _product(writer, work, operands, place, rows, replace(part, start=start), True)
+                writer.line(f"{turned}.append({writer.temporary(part.length, rows)})")
+                writer.copy(f"{turned}[{part.start} // {PARTITIONS}]", bank, edge)
+            bank = writer.temporary(spot.rows, strip, "psum")
+            with writer.strips(full, PARTITIONS) as part:
+                turn(
+                    writer,
+                    columns(bank, part, strip),
+                    f"{turned}[{part.start} // {PARTITIONS}]",
+                    PARTITIONS,
+                    edge,
+                    FP32,
+                )
+        else:
+            bank = _product(writer, work, operands, place, rows, strip, False)
         dst = columns(piece, strip, block.width)
         if adds:
             writer.issue(
@@ -146,6 +196,39 @@ def multiply(writer: Writer, work: Sum, operands: Sequence[Block], block: Block,
             )
         else:
             writer.copy(dst, bank, strip.size)
+
+
+def _product(
+    writer: Writer,
+    work: Sum,
+    operands: Sequence[Block],
+    place: dict[int, str],
+    rows: Dim,
+    strip: Dim,
+    swapped: bool,
+) -> str:
+    """Sum the product of some rows and columns in a bank of PSUM, or its transpose if `swapped`."""
+    sides = [(work.stationary, work.p, rows), (1 - work.stationary, work.f, strip)][:: -1 if swapped else 1]
+    m, n = (part for _, _, part in sides)
+    bank = writer.temporary(m.length, n, "psum")
+    with writer.sweep(work.dims, [index for index in work.summed if index != work.k], work.k, "") as inner:
+        here = Spot({**place, **inner.at}, inner.rows)
+        stationary, moving = (
+            columns(
+                writer.piece(operands[side], here.of(work.equation.inputs[side])),
+                part,
+                UNIT if index is None else work.dims[index],
+            )
+            for side, index, part in sides
+        )
+        # The first product of a group must overwrite what the bank held.
+        position = plus(*inner.at.values())
+        accumulate = "False" if position == "0" else f"{position} > 0"
+        text = (
+            f"nisa.nc_matmul(dst={bank}, stationary={stationary}, moving={moving}, accumulate={accumulate})"
+        )
+        writer.issue("tensor", targets.matmul_cycles(m.size, n.size, operands[0].dtype == FP32), text)
+    return bank
 
 
 def add_up(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, adds: bool) -> None:
@@ -157,7 +240,7 @@ def add_up(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, a
     is_single = (
         not adds and not others and (over_rows is None or work.dims[over_rows].length == str(block.rows))
     )
-    with _pieces(writer, block, adds) as (spot, piece):
+    with (writer.revisit if adds else writer.fill)(block) as (spot, piece):
         if not (adds or is_single):
             writer.issue("vector", block.width.size, f"nisa.memset(dst={piece}, value=0.0)")
         with writer.sweep(work.dims, others, over_rows, spot.rows) as inner:
@@ -180,18 +263,8 @@ def add_up(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, a
                 writer.copy(total, data, block.width.size)
 
 
-def _pieces(writer: Writer, block: Block, exists: bool) -> AbstractContextManager[tuple[Spot, str]]:
-    return _revisit(writer, block) if exists else writer.fill(block)
-
-
-@contextmanager
-def _revisit(writer: Writer, block: Block) -> Iterator[tuple[Spot, str]]:
-    with writer.sweep(block.dims, block.outer, block.p, str(block.rows)) as spot:
-        yield spot, writer.piece(block, spot)
-
-
 def _reduce(writer: Writer, column: str, data: str, rows: str, width: Dim) -> None:
-    if writer.scalar_is_idler():
+    if writer.suits("scalar"):
         text = f"dst={writer.temporary(rows, width)}, op=nl.copy, data={data}, reduce_op=nl.add, reduce_res={column}"
         writer.issue("scalar", width.size + 64, f"nisa.activation_reduce({text})")
     else:
@@ -201,7 +274,7 @@ def _reduce(writer: Writer, column: str, data: str, rows: str, width: Dim) -> No
 
 
 def _add(writer: Writer, total: str, data: str, width: Dim) -> None:
-    if width.size == 1 and writer.scalar_is_idler():
+    if width.size == 1 and writer.suits("scalar"):
         writer.issue("scalar", 1, f"nisa.activation(dst={total}, op=nl.copy, data={total}, bias={data})")
     else:
         writer.issue(

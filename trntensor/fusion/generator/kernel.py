@@ -82,7 +82,7 @@ class Draft:
         self.arguments: list[Argument] = []
         self.repacked: set[tuple[int, tuple[int, ...]]] = set()  # the values that need a layout pass first
         self._blocks: dict[tuple[int, int | None, int | None, int, str], Block] = {}
-        self._reciprocals: dict[str, Block] = {}
+        self._inverses: dict[str, Block] = {}
         self._allocations: list[str] = []
         self.results = [self._root(number) for number in tiling.nodes.outputs]
 
@@ -247,16 +247,31 @@ class Draft:
                 if position is None
                 else self._operand(node, position, *_indices(node, p, f), rows)
             )
+        right = operands[-1]
         if op == "div":  # the chip has no division
-            divisor = operands[1]
-            op, operands[1] = "mul", self._reciprocal(divisor) if isinstance(divisor, Block) else 1 / divisor
+            op, operands[1] = (
+                "mul",
+                self._inverse("reciprocal", right) if isinstance(right, Block) else 1 / right,
+            )
+        elif op == "sub" and not isinstance(right, Block):
+            op, operands[1] = "add", -right
+        elif (
+            op == "sub"
+            and isinstance(right, Block)
+            and right.f is None
+            and right.life.depth < node.depth(self.order)
+        ):
+            op, operands[1] = (
+                "add",
+                self._inverse("neg", right),
+            )  # Scalar can add a column, but not subtract it
         block = self.writer.block(self._axes(node), p, f, rows)
         return arithmetic.elementwise(self.writer, op, block, operands, terms)
 
-    def _reciprocal(self, source: Block) -> Block:
-        """Taken where the divisor was made, which may be outside the loops that read it."""
-        key = f"{source.name} {source.p} {source.f} {source.outer} {source.dims}"
-        if key not in self._reciprocals:
+    def _inverse(self, op: str, source: Block) -> Block:
+        """A reciprocal or a negation, taken where its block was made, which may be outside the loops that read it."""
+        key = f"{op} {source.name} {source.p} {source.f} {source.outer} {source.dims}"
+        if key not in self._inverses:
             held = [
                 dim if axis in (source.p, source.f, *source.outer) else Dim.whole(1)
                 for axis, dim in enumerate(source.dims)
@@ -264,10 +279,8 @@ class Draft:
             with self.writer.section(source.life.depth, self.writer.node):
                 block = self.writer.block(held, source.p, source.f, source.rows)
                 axes = tuple(range(len(held)))
-                self._reciprocals[key] = arithmetic.elementwise(
-                    self.writer, "reciprocal", block, [source], [axes]
-                )
-        return self._reciprocals[key]
+                self._inverses[key] = arithmetic.elementwise(self.writer, op, block, [source], [axes])
+        return self._inverses[key]
 
     def _arrange(self, node: Node, p_axis: int | None, f_axis: int | None) -> Sum:
         """Make a contraction a matrix product if the wanted axes come one from each side."""

@@ -65,11 +65,17 @@ def full_piece(writer: Writer, block: Block, spot: Spot, width: Dim) -> str:
     return piece if block.f is not None or width.size == 1 else f"{piece}.broadcast(1, {width.length})"
 
 
+def turn(writer: Writer, dst_psum: str, data: str, rows: int, width: int, dtype: str) -> None:
+    cycles = targets.transpose_cycles(writer.target, rows, width, dtype == FP32)
+    writer.issue(
+        "tensor", cycles, f"nisa.nc_transpose(dst={dst_psum}, data={data}, engine=nisa.engine.tensor)"
+    )
+
+
 def transpose(writer: Writer, source: Block) -> Block:
     """Swap a block's partition and free axes on the Tensor engine."""
     assert source.p is not None and source.f is not None
     block = writer.block(source.dims, source.f, source.p, 0, source.dtype)
-    cycles = targets.transpose_cycles(writer.target, source.rows, block.rows, source.dtype == FP32)
     bank_dtype = FP32 if writer.target.version == 2 else source.dtype
     with writer.fill(block) as (spot, piece), writer.strips(block.width, BANK) as strip:
         bank = writer.temporary(spot.rows, strip, "psum", bank_dtype)
@@ -78,10 +84,7 @@ def transpose(writer: Writer, source: Block) -> Block:
             rows = Spot({**spot.at, source.p: f"({first})" if " " in first else first}, part.length)
             wanted = Dim(block.rows, spot.at[source.f], spot.rows)
             data = columns(writer.piece(source, rows), wanted, source.width)
-            text = (
-                f"nisa.nc_transpose(dst={columns(bank, part, strip)}, data={data}, engine=nisa.engine.tensor)"
-            )
-            writer.issue("tensor", cycles, text)
+            turn(writer, columns(bank, part, strip), data, source.rows, block.rows, source.dtype)
         writer.copy(columns(piece, strip, block.width), bank, strip.size)
     return block
 

@@ -14,6 +14,9 @@ from trntensor.nki.tiling import PARTITIONS, ceil_div
 FP32 = "float32"
 ITEMSIZE = {FP32: 4, "bfloat16": 2, "float16": 2}
 _SHORT_CYCLES = 100  # what an instruction on a narrow tile costs besides
+# Engines run in order, so one that waits for a later stage of this tile cannot start on the next tile.
+_STAGES = ("tensor", "scalar", "gpsimd", "vector")
+_HIDDEN_SECONDS = 2e-6  # an engine may do this much more than the busiest before its work is moved
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Lifetime:
     born: int
     last: int
     pinned: bool = False  # a deeper loop reads it
+    stage: int = 0  # the latest in _STAGES of the engines that it has been through since the last product
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ class Writer:
         self._numbers, self._clock = count(), count()
         self._depth, self.node, self._after, self._indent, self._repeats = 0, 0, False, 0, 1
         self._widest = 0
+        self._stage = 0  # of the block being made
 
     @contextmanager
     def section(self, depth: int, node: int, after: bool = False) -> Iterator[None]:
@@ -120,6 +125,7 @@ class Writer:
         """One instruction of the Tensor, Vector, Scalar or GpSimd engine."""
         if engine != "tensor" and cycles < targets.MIN_CYCLES:
             cycles = targets.MIN_CYCLES + _SHORT_CYCLES
+        self._stage = 0 if engine == "tensor" else max(self._stage, _STAGES.index(engine))
         self._account(engine, cycles / getattr(self.target, f"{engine}_hz"), text)
 
     def transfer(self, dst: str, src: str, rows: int, width: int, itemsize: int, contiguous: bool) -> None:
@@ -128,14 +134,18 @@ class Writer:
         self._account("dma", seconds, f"nisa.dma_copy(dst={dst}, src={src})")
 
     def copy(self, dst: str, src: str, width: int) -> None:
-        if self.scalar_is_idler():
+        if self.suits("scalar"):
             self.issue("scalar", width, f"nisa.activation(dst={dst}, op=nl.copy, data={src})")
         else:
             self.issue("vector", width, f"nisa.tensor_copy(dst={dst}, src={src}, engine=nisa.engine.vector)")
 
-    def scalar_is_idler(self) -> bool:
-        """Whether work that either can do should go to Scalar. Vector has much that only it can do."""
-        return self._busy[self._depth, "scalar"] <= self._busy[self._depth, "vector"] + 2e-6
+    def suits(self, engine: str) -> bool:
+        """Whether Scalar or GpSimd should relieve Vector of the next instruction, whose operands are read."""
+        others = max(self._busy[self._depth, other] for other in ("dma", *_STAGES) if other != engine)
+        is_idle = self._busy[self._depth, engine] <= others + (
+            _HIDDEN_SECONDS if engine == "scalar" else -_HIDDEN_SECONDS
+        )
+        return is_idle and self._stage <= _STAGES.index(engine)
 
     def _account(self, engine: str, seconds: float, text: str) -> None:
         level, key = self.levels[self._depth], (self.node, engine)
@@ -187,6 +197,7 @@ class Writer:
     @contextmanager
     def fill(self, block: Block) -> Iterator[tuple[Spot, str]]:
         """Loop over the pieces of a new block, allocating each."""
+        self._stage = 0
         if block.pieces > 1:
             self.line(f"{block.name} = []")
         with self.sweep(block.dims, block.outer, block.p, str(block.rows)) as spot:
@@ -195,6 +206,23 @@ class Writer:
             if block.pieces > 1:
                 self.line(f"{block.name}.append({piece})")
             yield spot, piece
+        block.life.stage = self._stage
+
+    @contextmanager
+    def revisit(self, block: Block) -> Iterator[tuple[Spot, str]]:
+        """Loop over the pieces of a block that exists."""
+        self._stage = 0
+        with self.sweep(block.dims, block.outer, block.p, str(block.rows)) as spot:
+            yield spot, self.piece(block, spot)
+
+    @contextmanager
+    def branch(self, header: str, taken: int, trips: int) -> Iterator[None]:
+        """A branch, settled at compile time, that `taken` of the enclosing loop's `trips` go through."""
+        self.line(header)
+        outer = self._indent, self._repeats
+        self._indent, self._repeats = self._indent + 1, self._repeats * taken // trips
+        yield
+        self._indent, self._repeats = outer
 
     def temporary(self, rows: str, width: Dim, memory: str = "sbuf", dtype: str = FP32) -> str:
         name = self.name("t", memory)
@@ -206,6 +234,8 @@ class Writer:
         """The text for the piece of a block at a spot, cut to the spot's rows."""
         block.life.last = next(self._clock)
         block.life.pinned |= self._depth > block.life.depth or self._after
+        if self._depth == block.life.depth:
+            self._stage = max(self._stage, block.life.stage)
         position = "0"
         for axis in block.outer:
             position = plus(times(position, block.dims[axis].length), spot.at[axis])
