@@ -16,6 +16,7 @@ from trntensor.nki.targets import TARGETS
 from trntensor.plan.build import build_program
 from trntensor.plan.parse import parse
 from trntensor.runtime.precision import PROBE, RangeWarning, choose_precise, normwise, planes
+from trntensor.runtime.precision.chip import ChipDoubleWord
 
 pytestmark = pytest.mark.filterwarnings("error::trntensor.runtime.precision.RangeWarning")
 
@@ -177,7 +178,7 @@ def test_work_cut_into_many_launches_adds_up(monkeypatch, launches):
 
 @pytest.mark.parametrize(
     ("target", "lnc", "shape"),
-    [("trn1", 1, (1, 512, 1000, 9000)), ("trn3", 2, (150, 20, 30, 100))],
+    [("trn1", 1, (1, 512, 1000, 8200)), ("trn3", 2, (110, 20, 30, 100))],
 )
 def test_launches_keep_to_their_budgets(target, lnc, shape, launches):
     batch, m, n, k = shape
@@ -221,3 +222,13 @@ def test_the_plan_names_the_kernel_only_for_dd():
             for p in ("dd", "kahan")
         ]
         assert [plan.backend for plan in plans] == ["nki", "pytorch"]
+
+
+def test_ragged_host_blocks_compile_once(monkeypatch, launches):
+    monkeypatch.setattr(ChipDoubleWord, "best_bytes", lambda self, block: 800_000)
+    a, b = normal(45, 70), normal(70, 41)
+    with profile() as report, normwise():
+        got = dd("ik,kj->ij", a, b)
+    assert sum(launch.kernel == "split_matmul" for launch in report.launches) > 1
+    assert len(launches["split_matmul"]) == 1
+    assert error_of(got, "ik,kj->ij", a, b) < 1e-15

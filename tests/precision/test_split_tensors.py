@@ -147,6 +147,7 @@ def test_gradients_flow_through_split_tensors(dtype):
     "operation",
     [
         lambda x: x.T.reshape(-1)[3:9],
+        lambda x: x.diagonal(1),
         lambda x: torch.cat(x.split(2)[::-1]),
         lambda x: x[[2, 0]].conj().unsqueeze(0).expand(2, -1, -1),
         lambda x: -(0.1 * x) - x[0] + 1,
@@ -179,3 +180,18 @@ def test_scalars_and_casts():
 def test_arithmetic_that_would_round_is_refused(operation):
     with pytest.raises(BackendError, match='precision="dd"'):
         operation(put(normal(4, 4)))
+
+
+def test_a_part_that_is_only_a_copy_refuses_writes():
+    z = put(normal(3, dtype=torch.complex128))
+    for part in (z.real, z.conj()[1:]):
+        with pytest.raises(BackendError, match="is a copy"):
+            part.zero_()
+
+
+@pytest.mark.parametrize("precision", ["kahan", "dd"])
+def test_a_float32_resident_operand_is_widened_exactly(precision):
+    a, b = normal(4, 9), normal(9, 4, dtype=torch.float32)
+    got = einsum("ik,kj->ij", a, to_xla(b), precision=precision)
+    assert (is_resident(got), got.dtype) == (True, torch.float64)
+    close(from_xla(got), a @ b.double())

@@ -67,7 +67,7 @@ class Operand:
     @cached_property
     def magnitudes(self) -> Tensor:
         """For each scaled element, 2**(_SURVEY_LIFT + 2) times a power of two within half of it."""
-        powers = self._shift.clamp(min=_SURVEY_FLOOR + _SURVEY_LIFT).exp2()
+        powers = torch.pow(2, self._shift.clamp(min=_SURVEY_FLOOR + _SURVEY_LIFT))  # XLA has no exp2
         return powers.masked_fill(self._shift < ZERO_EXPONENT / 2, 0)
 
     def digits(self, side: Side) -> Sequence[Tensor]:
@@ -145,7 +145,7 @@ def check_finite(planes: Sequence[Planes], factors: Sequence[complex]) -> None:
         raise RangeError("a factor is inf or NaN")
     if not planes:
         return
-    top = torch.stack([part.exponent.amax() for part in planes]).amax()
+    top = torch.stack([part.exponent.max() for part in planes]).max()
     if not top.is_meta and float(top) > EXPONENT_RANGE:
         raise RangeError("an operand holds inf or NaN")
 
@@ -155,9 +155,9 @@ def _count_digits(a: Operand, b: Operand, normwise: bool) -> int:
     weights = torch.bmm(a.magnitudes.mT, b.magnitudes)
     # An entry with no terms is exact whatever the digits.
     least = (
-        weights.mean(dtype=torch.float32) if normwise else weights.masked_fill(weights == 0, torch.inf).amin()
+        weights.mean(dtype=torch.float32) if normwise else weights.masked_fill(weights == 0, torch.inf).min()
     )
-    is_finite = torch.maximum(a.top.amax(), b.top.amax()) <= EXPONENT_RANGE
+    is_finite = torch.maximum(a.top.max(), b.top.max()) <= EXPONENT_RANGE
     least = torch.where(is_finite, least.float(), -1.0)
     if least.is_meta:
         return MIN_DIGITS

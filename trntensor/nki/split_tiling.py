@@ -125,8 +125,8 @@ def estimate_seconds(target: Target, lnc: int, shape: tuple[int, int, int, int])
     results = prod(left.batch) * prod(left.rows) * prod(right.rows)
     cycles = 36 * operands + 110 * results * (left.depth[0] - 1)  # of the cuts, and of adding launches
     seconds += cycles / (PARTITIONS * lnc * target.vector_hz) + 2 * target.launch_seconds
-    passes = targets.torch_op_seconds(target, lnc, 70 * operands + 60 * results, 2 * prod(shape), fp32=False)
-    return seconds + passes + 30 * target.torch_op_seconds + target.sync_seconds
+    passes = targets.torch_op_seconds(target, lnc, 50 * operands + 50 * results, 2 * prod(shape), fp32=False)
+    return seconds + passes + (35 + 3 * launches) * target.torch_op_seconds + target.sync_seconds
 
 
 def _padded(extent: int) -> int:

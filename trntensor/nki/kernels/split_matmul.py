@@ -124,19 +124,19 @@ def schedule(digits: int, depth: int) -> list[tuple[int, int, list[tuple[int, in
     for level in range(digits - 1, -1, -1):
         place = max(0, 2 - (digits - 1 - level) // 3)
         terms = GROUP_TERMS
-        chunks = []
         for digit in range(level + 1):
             for start in range(0, depth, CHUNK_TERMS):
                 count = min(CHUNK_TERMS, depth - start)
                 if terms + count > GROUP_TERMS:
-                    chunks = []
-                    terms = 0
+                    chunks = [(digit, start, count)]
+                    terms = count
                     if place == 2:
                         cheap.append((level, place, chunks))
                     else:
                         dear.append((level, place, chunks))
-                chunks.append((digit, start, count))
-                terms += count
+                else:
+                    chunks.append((digit, start, count))
+                    terms += count
     groups = []
     for turn in range(max(len(cheap), len(dear))):
         for kind in (cheap, dear):

@@ -67,7 +67,7 @@ def run_precisely(
     *inner, last = program.steps
     for value, step in enumerate(inner, len(operands)):
         values[value] = executor.run(step, [values.pop(operand) for operand in step.operands])
-    into = None if out is None or beta == 0 else executor.load(out)
+    into: Any = None if out is None or beta == 0 else executor.load(out)
     return executor.finish(last, [values.pop(operand) for operand in last.operands], alpha, beta, into)
 
 

@@ -67,7 +67,7 @@ def arrange(tensor: Tensor, term: Indices, order: Indices) -> Tensor:
 def view_of(step: Step, tensor: Tensor) -> Tensor:
     """The result of a step that only reindexes."""
     roles = Roles.of(step)
-    return arrange(tensor, step.equation.inputs[0], (*roles.m, *roles.k))[(..., *(0 for _ in roles.k))]
+    return arrange(tensor, step.equation.inputs[0], (*roles.k, *roles.m))[(0,) * len(roles.k)]
 
 
 def fit(whole: Block, block_bytes: Callable[[Block], int], limit_bytes: int) -> Block:

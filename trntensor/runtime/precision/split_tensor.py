@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trntensor.errors import BackendError
@@ -72,38 +73,17 @@ class Split(OnDevice):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        operation = func.overloadpacket
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        self = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Split))
-        if operation in _VIEWS and func is not aten.view.dtype:
-            return _view(func, args, kwargs)
-        if operation in _COPIES and "out" not in kwargs:
-            return _rearrange(func, self, args, kwargs)
-        if operation in _ARITHMETIC and "out" not in kwargs:
-            return _arithmetic(operation, self, args, kwargs)
-        if operation in _ON_HOST and "out" not in kwargs:
-            return _on_host(func, self, args, kwargs)
-        if operation in _FALSE_VIEWS:
-            result = self._conjugate() if operation is aten._conj else _on_host(func, self, args, kwargs)
-            result._is_writable = False
-            return result
-        if operation in _FILLS and kwargs.get("dtype") in (None, self.dtype):
-            return self.filled(args[1] if len(args) > 1 else self.shape, _FILLS[operation])
-        if operation is aten.copy_:
-            return _copy(*args[:2])
-        if operation is aten.zero_:
-            return _copy(self, self.filled((), 0))
-        if operation is aten._to_copy:
-            return self._cast(kwargs.get("dtype") or self.dtype)
-        if operation is aten._local_scalar_dense:
-            return self.cpu().item()
-        raise _refusal(operation, self)
+        # Torch has switched off the keys above Python's. XLA's views need one, and host tensors the others.
+        with (
+            _SetExcludeDispatchKeyGuard(DispatchKey.Functionalize, False),
+            _SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+            _SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+        ):
+            return _dispatch(func, args, kwargs or {})
 
     def operand(self, shape: tuple[int, int, int], role: str, build: Callable[[], Planes]) -> Operand:
         """This view as one side of a product. The last few are kept, so that each is cut only once."""
-        key = (role, shape, self.shape, self._layout.stride(), self._layout.storage_offset())
+        key = (self.home, role, shape, self.shape, self._layout.stride(), self._layout.storage_offset())
         operand = self._cuts.pop(key, None) or Operand(self.home, build(), shape)
         self._cuts[key] = operand
         for stale in list(self._cuts)[:-_KEPT_CUTS]:
@@ -133,7 +113,7 @@ class Split(OnDevice):
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
         return _Join.apply(self).to(memory_format=memory_format)
 
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
         place = kwargs.get("device", args[0] if args else None)
         is_here = place is self.device or (place == self.device and self.device.type not in ("cpu", "meta"))
         stays = place is None or is_here or isinstance(place, torch.dtype | OnDevice)
@@ -202,6 +182,36 @@ def combine(x: Split, alpha: complex, y: Split | None = None, beta: complex = 0)
     return Split([total for total in totals if total is not None], device)
 
 
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    operation = func.overloadpacket
+    if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    like = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Split))
+    if operation in _VIEWS and func is not aten.view.dtype:
+        return _view(func, args, kwargs)
+    if operation in _COPIES and "out" not in kwargs:
+        return _rearrange(func, like, args, kwargs)
+    if operation in _ARITHMETIC and "out" not in kwargs:
+        return _arithmetic(operation, like, args, kwargs)
+    if operation in _ON_HOST and "out" not in kwargs:
+        return _on_host(func, like, args, kwargs)
+    if operation in _FALSE_VIEWS:
+        result = like._conjugate() if operation is aten._conj else _on_host(func, like, args, kwargs)
+        result._is_writable = False
+        return result
+    if operation in _FILLS and kwargs.get("dtype") in (None, like.dtype):
+        return like.filled(args[1] if len(args) > 1 else like.shape, _FILLS[operation])
+    if operation is aten.copy_:
+        return _copy(*args[:2])
+    if operation is aten.zero_:
+        return _copy(like, like.filled((), 0))
+    if operation is aten._to_copy:
+        return like._cast(kwargs.get("dtype") or like.dtype)
+    if operation is aten._local_scalar_dense:
+        return like.cpu().item()
+    raise _refusal(operation, like)
+
+
 def _pair(real: Tensor, imaginary: Tensor) -> Tensor:
     return torch.stack((real, imaginary), -1)
 
@@ -235,7 +245,8 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base: Split = args[0]
     layout = func(base._layout, *args[1:], **kwargs)
     # The layout has said that a view exists. A plane that XLA holds may not be able to tell.
-    parts = _each_plane(torch.reshape if func is aten.view.default else func, len(base.parts), args, kwargs)
+    on_plane = {aten.view.default: torch.reshape, aten.diagonal.default: _diagonal}.get(func, func)
+    parts = _each_plane(on_plane, len(base.parts), args, kwargs)
 
     def wrap(parts: Sequence[Sequence[Tensor]], layout: Tensor) -> Split:
         view = Split([Planes(*part) for part in parts], base.home, layout)
@@ -245,6 +256,11 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(layout, Tensor):
         return wrap(parts, layout)
     return [wrap([[plane[at] for plane in part] for part in parts], one) for at, one in enumerate(layout)]
+
+
+def _diagonal(plane: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """Torch-xla takes axes 0 and 1 for the last two, so move them there first."""
+    return plane.movedim((dim1, dim2), (-2, -1)).diagonal(offset, -2, -1)
 
 
 def _rearrange(func: Any, like: Split, args: Any, kwargs: dict[str, Any]) -> Split:
@@ -271,7 +287,8 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
 
 def _arithmetic(operation: Any, like: Split, args: Any, kwargs: dict[str, Any]) -> Tensor:
     x, y = args[0], args[1] if len(args) > 1 else None
-    alpha, beta = 1, kwargs.get("alpha", 1) * (-1 if operation in (aten.sub, aten.sub_) else 1)
+    alpha: Any = 1
+    beta = kwargs.get("alpha", 1) * (-1 if operation in (aten.sub, aten.sub_) else 1)
     if operation is aten.neg:
         alpha = -1
     elif operation in (aten.mul, aten.mul_):
