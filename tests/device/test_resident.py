@@ -145,6 +145,16 @@ def test_gradients_cross_the_link_to_second_order(report):
     torch.testing.assert_close((first, second), (3 * x**2, 6 * x))
 
 
+def test_transfers_work_under_torch_funcs_transforms(report):
+    def cube(x):
+        return from_xla(to_xla(to_xla(x)) ** 3)
+
+    x = torch.randn(3, 2)
+    got = torch.vmap(cube, 1)(x), torch.func.jvp(cube, (x,), (x,))[1], torch.func.jacrev(cube)(x[0])
+    assert not any(map(is_resident, got))
+    torch.testing.assert_close(got, (x.T**3, 3 * x**3, torch.diag(3 * x[0] ** 2)))
+
+
 def test_short_vectors_are_validated_without_a_download_until_written(report):
     x = torch.arange(4.0)
     there = to_xla(x)

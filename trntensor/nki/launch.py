@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from trntensor.errors import BackendError, MemoryLimitError
 from trntensor.nki.targets import MAX_TENSOR_BYTES, Target
@@ -54,17 +55,16 @@ class Device(ABC):
 
         A dense tensor keeps its layout, which `dense` recovers. Gradients flow back.
         """
-        if self.holds(tensor):
+        if self.holds(unwrapped(tensor)):
             return tensor
-        check_fits(tensor)
-        copy = _Upload.apply(tensor, self)
+        copy = _Transfer.apply(tensor, self, True)
         if tensor.is_cpu and tensor.ndim == 1 and size_bytes(tensor) <= _MAX_HOST_COPY_BYTES:
             remember(copy, HOST_COPY, tensor.detach().clone())
         return copy
 
     def download(self, tensor: Tensor) -> Tensor:
         """Return a host copy of a resident tensor, and any other as it is. Gradients flow back."""
-        return _Download.apply(tensor, self) if self.holds(tensor) else tensor
+        return _Transfer.apply(tensor, self, False) if self.holds(unwrapped(tensor)) else tensor
 
     def launch(self, kernel: Kernel, *args: Any) -> Any:
         """Run a kernel on resident tensors and constants; return its resident tensor, or a tuple of them.
@@ -186,26 +186,40 @@ def check_fits(tensor: Tensor) -> None:
         )
 
 
-class _Upload(torch.autograd.Function):
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that `torch.func`'s transforms have wrapped, which alone tells where the data is."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+class _Transfer(torch.autograd.Function):
+    """A copy up or down. It is linear: tangents and batches go the same way, and gradients the other."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, device: Device) -> Tensor:
-        ctx.device, ctx.origin = device, tensor.device
+    def forward(tensor: Tensor, device: Device, is_upload: bool) -> Tensor:
+        if not is_upload:
+            return device._get(tensor)
+        check_fits(tensor)
         host = (tensor if type(tensor) is Tensor and tensor.is_meta else tensor.cpu()).detach()
         order = memory_order(host)
         base = host.permute(order).resolve_conj().resolve_neg().contiguous()
         return device.permute(device._put(base), inverse(order))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.device.download(grad).to(ctx.origin), None
-
-
-class _Download(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, device: Device) -> Tensor:
-        ctx.device = device
-        return device._get(tensor)
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Device, bool], output: Tensor) -> None:
+        tensor, ctx.device, ctx.is_upload = inputs
+        ctx.origin = tensor.device
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.device.upload(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        moved = ctx.device.download(grad).to(ctx.origin) if ctx.is_upload else ctx.device.upload(grad)
+        return moved, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return ctx.device.upload(tangent) if ctx.is_upload else ctx.device.download(tangent)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, tensor: Tensor, device: Device, is_upload: bool) -> tuple[Tensor, int]:
+        return _Transfer.apply(tensor, device, is_upload), axes[0]

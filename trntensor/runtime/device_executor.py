@@ -36,7 +36,7 @@ class Planes:
 
 
 Value = Tensor | Planes
-# By the memory that they copy: the host tensor, kept so that its address is not reused, and the copy.
+# By the memory that they copy: the host tensor, kept so that its address is not reused, and the copy or cast.
 Uploads = dict[Hashable, tuple[Tensor, Tensor]]
 
 
@@ -62,7 +62,18 @@ class DeviceExecutor:
         self._whole = {_memory(operand) for operand in on_host}
 
     def load(self, operand: Tensor) -> Value:
-        return untracked(operand)
+        """Take in a tensor of any dtype. The uses of one host operand share its cast, and so its upload."""
+        operand = untracked(operand)
+        if operand.dtype == self._dtype:
+            return operand
+        if is_resident(operand) or (memory := _memory(operand)) not in self._whole:
+            return operand.to(self._dtype)
+        key = memory, operand.shape, operand.stride(), self._dtype
+        if key not in self._uploads:
+            self._uploads[key] = operand, operand.to(self._dtype)
+        cast = self._uploads[key][1]
+        self._whole.add(_memory(cast))
+        return cast
 
     def run(
         self,

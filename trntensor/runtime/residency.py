@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from trntensor.errors import CastingError, EinsumError
 from trntensor.nki.device import current_device, home_of, is_resident
-from trntensor.nki.launch import WIDE_DTYPES, wide_error
+from trntensor.nki.launch import WIDE_DTYPES, unwrapped, wide_error
 from trntensor.runtime.operands import as_tensor
 from trntensor.runtime.precision import split_resident
 
@@ -49,7 +49,9 @@ def from_xla(tensor: Tensor | np.ndarray) -> Any:
     if has_torch_function_unary(tensor):
         return handle_torch_function(from_xla, (tensor,), tensor)
     _check_tensor("from_xla", tensor)
-    return tensor.cpu() if isinstance(tensor, Tensor) and home_of(tensor) is not None else tensor
+    if not isinstance(tensor, Tensor) or (home := home_of(unwrapped(tensor))) is None:
+        return tensor
+    return tensor.cpu() if is_resident(tensor) else home.download(tensor)
 
 
 to_device = to_xla
@@ -57,7 +59,7 @@ from_device = from_xla
 
 
 def _check_tensor(function: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor | np.ndarray):
+    if not isinstance(tensor, Tensor | np.ndarray | np.generic):
         raise TypeError(f"{function} takes a torch tensor or a NumPy array, not {type(tensor).__name__}")
 
 
