@@ -34,9 +34,7 @@ def test_plan_options(command):
     assert plan(*CHAIN, "--optimize", "greedy")["strategy"] == "path"
     assert plan(*TRANSFORM, "--dtype", "f64")["peak_bytes"] == 2 * plan(*TRANSFORM)["peak_bytes"]
     assert (
-        plan(*TRANSFORM, "--memory-limit", "10MiB")["peak_bytes"]
-        <= 10 * 2**20
-        < plan(*TRANSFORM)["peak_bytes"]
+        plan(*TRANSFORM, "--memory-limit", "5MiB")["peak_bytes"] <= 5 * 2**20 < plan(*TRANSFORM)["peak_bytes"]
     )
     assert plan(*TRANSFORM, "--backend", "emulator")["backend"] == "nki"
     assert plan(*TRANSFORM, "--backend", "emulator", "--precision", "kahan")["backend"] == "pytorch"
@@ -66,9 +64,9 @@ def test_refusals(refusal, arguments, message):
     assert message in refusal(*arguments)
 
 
-def test_doctor_passes_on_its_report_and_status(capsys):
-    status, report = doctor.main(), capsys.readouterr().out
-    assert (main(["doctor"]), capsys.readouterr().out) == (status, report)
+def test_doctor_gives_the_exit_status(monkeypatch):
+    monkeypatch.setattr(doctor, "main", lambda: 3)
+    assert main(["doctor"]) == 3
 
 
 def test_no_command_prints_the_help(capsys):

@@ -74,8 +74,19 @@ def test_the_table(command):
     assert "cc-pvdz-ri" in table and "Modelled" not in table
 
 
+@pytest.mark.parametrize(("atoms", "charge"), [("Li 0 0 0", 1), ("O 0 0 0\nH 0 0 0.96", -1)])
+def test_closed_shell_ions(command, tmp_path, atoms, charge):
+    (tmp_path / "ion.xyz").write_text(atoms)
+    report = json.loads(
+        command("mp2", tmp_path / "ion.xyz", "--charge", charge, "--basis", "6-31g", "--json")
+    )
+    peer = gto.M(atom=atoms, charge=charge, basis="6-31g", verbose=0).RHF().run().MP2().run()
+    assert report["reference"] == "RHF" and report["e_tot"] == pytest.approx(peer.e_tot, abs=2e-4)  # unfitted
+
+
 def test_an_ion_of_one_electron(command):
     report = json.loads(command("mp2", MOLECULES / "he.xyz", "--charge=+1", "--spin=1", "--json"))
+    assert report["scf_auxbasis"] == "even-tempered"
     assert report["e_corr"] == 0 and report["e_scf"] == pytest.approx(-2, abs=0.01)
 
 

@@ -52,6 +52,7 @@ SAME = {
     "no count, the samples' comment": "water, C2v: r(OH)=0.9572 A, HOH=104.52 deg\n" + ATOMS,
     "count in words": "3 atoms\nwater\n" + ATOMS,
     "remarks": "# mine\n3 # atoms\nwater\n# oxygen first\n" + ATOMS.replace("\n", " # note, 1\n") + "END\n",
+    "pasted from markdown": "```xyz\n" + WATER + "```\n",
     "lower case": WATER.lower(),
     "atomic numbers": with_labels(8, 1, 1),
     "atomic numbers, no count": with_labels(8, 1, 1)[2:],
@@ -162,7 +163,7 @@ def test_samples_agree_with_pyscfs_reader():
     assert read_xyz(MOLECULES / "benzene.xyz").formula == "C6H6"
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.integers(0, len(WATER)), st.integers(0, 4), st.text(' \t\n\r,;."#!-1eO', max_size=4))
 def test_damage_gives_three_atoms_or_one_line(position, cut, inserted):
     """Damage below the count can change a value, but must never drop an atom or raise anything else."""

@@ -228,7 +228,7 @@ def _sort_lines(lines: list[_Line]) -> tuple[list[_Line], list[_Line]]:
 
 
 def _is_remark(line: _Line) -> bool:
-    return line.text.startswith(("#", "!"))
+    return line.text.startswith(("#", "!", "```"))
 
 
 def _is_comment(line: _Line, count_line: _Line, later: Sequence[_Line], count: int) -> bool:

@@ -16,7 +16,7 @@ from trntensor.cli.options import CommandError, add_execution_options, backend_o
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 
 # No line break or path separator: PySCF would take the first as basis text and the second as a file of it.
-_BASIS_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9+*(),_ -]{0,63}")
+_BASIS_NAME = re.compile(r"\w[\w+* -]{0,40}(\([\w+]{1,9}(, ?\w{1,9})?\)[\w-]{0,20})?", re.ASCII)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -101,11 +101,10 @@ def as_table(report: dict[str, Any]) -> str:
 
 def _names(basis: Any) -> str | dict[str, str]:
     """A fitting basis by name: one for each element, unless they all agree."""
-    if isinstance(basis, str):
-        return basis
-    names = {
-        symbol: name if isinstance(name, str) else "even-tempered" for symbol, name in sorted(basis.items())
-    }
+    names = {}
+    for symbol, name in sorted(basis.items()) if isinstance(basis, dict) else [("", basis)]:
+        # The command takes only names, so any shells are those that PySCF generates for want of a set.
+        names[symbol] = name if isinstance(name, str) else "even-tempered"
     return names if len(set(names.values())) > 1 else next(iter(names.values()))
 
 

@@ -72,7 +72,8 @@ def build_molecule(molecule: Molecule, basis: str, ecp: str | None, charge: int,
     potentials = _potentials(molecule, basis, ecp)
     mol = gto.M(atom=molecule.for_pyscf(), basis=basis, ecp=potentials, spin=None, verbose=0, parse_arg=False)
     check_electrons(mol.nelectron - charge, charge, spin)  # again, without the electrons of the cores
-    mol.build(charge=charge, spin=spin, parse_arg=False)
+    mol.charge, mol.spin = charge, spin  # as an argument of `build`, a spin of 0 would be passed over
+    mol.build(parse_arg=False)
     if mol.nelec[0] > mol.nao:
         raise CommandError(
             f"basis {basis!r} has {mol.nao} functions here, too few for {mol.nelec[0]} electrons of one spin"
@@ -124,7 +125,7 @@ def _potentials(molecule: Molecule, basis: str, ecp: str | None) -> dict[str, st
         return next((name for name in names if gto.basis.load_ecp(name, symbol)), None)
 
     symbols = sorted({atom.symbol for atom in molecule.atoms if not atom.ghost})
-    found = {symbol: name for symbol in symbols if (name := lookup(symbol))}
+    found = {symbol: potential for symbol in symbols if (potential := lookup(symbol))}
     if ecp is not None and not found:
         if not names:
             raise CommandError(f"--ecp: unknown effective core potential {ecp!r}")
