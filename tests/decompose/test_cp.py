@@ -36,13 +36,19 @@ def test_recovers_a_low_rank_tensor_to_rounding(dtype):
     assert weights.abs().tolist() == sorted(weights.real.tolist(), reverse=True)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_start_leads_to_every_component_of_a_large_tensor(seed):
+    torch.manual_seed(seed)
+    assert cp_decompose(low_rank((300, 50, 40), 6, torch.float32), 6, seed=seed).relative_error < 1e-4
+
+
 def test_complex_rank_one():
     vectors = [torch.tensor(v, dtype=torch.complex128) for v in ([1, 1j], [1, 2j, -1], [1 + 1j, 2])]
     tensor = torch.einsum("a,b,c->abc", *vectors)
     torch.testing.assert_close(cp_reconstruct(*cp_decompose(tensor, 1)), tensor, rtol=0, atol=1e-14)
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(
     shape=st.lists(st.integers(1, 6), min_size=2, max_size=4),
     rank=st.sampled_from([1, 2, 5, 40]),

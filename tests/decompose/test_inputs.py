@@ -63,10 +63,12 @@ def test_zero_tensor(decompose):
         assert result.relative_error == 0 and not dense(result).any()
 
 
-def test_autocast_does_not_round_the_products(decompose):
+def test_torchs_modes_change_nothing(decompose):
     tensor = low_rank((6, 5, 4), 1, torch.float32)
-    with torch.autocast("cpu"):
-        assert error(decompose(tensor, 1), tensor) < 1e-5
+    for mode in (torch.autocast("cpu"), torch.inference_mode(), torch.device("meta")):
+        with mode:
+            result = decompose(tensor, 1)
+        assert error(result, tensor) < 1e-5
 
 
 @pytest.mark.parametrize(

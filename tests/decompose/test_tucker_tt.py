@@ -132,3 +132,23 @@ def test_hooi_reports_a_tiny_error_truly():
 def test_refusals(decompose, ranks, message):
     with pytest.raises(EinsumError, match=message):
         decompose(torch.ones(4, 3, 2), ranks)
+
+
+SPECTRA = {
+    "decaying": 0.9 ** torch.arange(400.0),
+    "flat": torch.linspace(1, 0.99, 400),
+    "repeated": torch.tensor([2.0] * 7 + [1.0] * 393),
+    "of lower rank": torch.tensor([3.0, 1.0] + [0.0] * 398),
+    "few distinct": torch.tensor([1.0] * 3 + [0.5] * 5 + [0.0] * 392),
+}
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(zip(SPECTRA, [*DTYPES[::-1], torch.float64], strict=True)))
+def test_a_few_vectors_of_a_large_unfolding(name, dtype):
+    values = SPECTRA[name].double()
+    left, right = (torch.linalg.qr(torch.randn(side, 400, dtype=dtype)).Q for side in (400, 420))
+    matrix = left * values.to(dtype) @ right.T
+    result = tt_decompose(matrix, 5)
+    best = float(values[5:].norm() / values.norm())
+    assert (error(result, matrix), result.relative_error) == pytest.approx((best, best), abs=100 * eps(dtype))
+    assert_orthonormal(result[0][0])

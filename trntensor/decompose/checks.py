@@ -10,7 +10,7 @@ from trntensor.errors import EinsumError
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != ():
         raise EinsumError(f"{name} must be an integer, not {value!r}")
     if (number := operator.index(value)) < least:
         raise EinsumError(f"{name} must be at least {least}, not {number}")

@@ -59,7 +59,7 @@ def cp_decompose(
         fit.measure()
 
     # A warm start keeps its order of components, so that they can be followed from fit to fit.
-    order = fit.weights.argsort(descending=True, stable=True) if factors is None else torch.arange(rank)
+    order = fit.weights.argsort(descending=True, stable=True) if factors is None else slice(None)
     return CPResult(
         [subject.deliver(factor[:, order]) for factor in fit.factors],
         subject.deliver(fit.weights[order], rescale=True),
@@ -163,7 +163,7 @@ def _damped_solve(gram: Tensor, shortfall: Tensor, damping: float) -> Tensor:
     Damping the step, and not the factor, leaves the fixed points of ALS where they are and cannot raise the
     error.
     """
-    identity = torch.eye(len(gram), dtype=gram.dtype)
+    identity = torch.eye(len(gram), dtype=gram.dtype, device="cpu")
     while (cholesky := torch.linalg.cholesky_ex(gram + damping * identity)).info and damping < 1:
         damping *= 100
     return torch.cholesky_solve(shortfall.mH, cholesky.L).mH

@@ -10,7 +10,7 @@ from torch import Tensor
 from trntensor.decompose import checks
 from trntensor.decompose.results import CPResult
 from trntensor.decompose.subject import Subject, times_power_of_two
-from trntensor.decompose.truncation import truncate
+from trntensor.decompose.truncation import truncate, unfold
 from trntensor.errors import EinsumError, MemoryLimitError
 from trntensor.plan.limits import format_bytes
 from trntensor.runtime.operands import as_tensor
@@ -18,8 +18,10 @@ from trntensor.runtime.workspace import available_bytes
 
 # Beside each mode's Gram matrix, a solve holds about this many more of rank x rank.
 _SOLVE_MATRICES = 5
-# Singular vectors lead ALS into fewer local minima than random ones do, but cost a Gram matrix for each mode.
-_SINGULAR_START_MULTIPLY_ADDS = 2**28
+# Singular vectors lead ALS into far fewer local minima than random ones do. Those of a sample of the columns
+# serve as well, and hold the cost of each mode's Gram matrix to about this.
+_SAMPLE_MULTIPLY_ADDS = 2**24
+_SAMPLE_COLUMNS_PER_RANK = 4
 _JITTER = 0.1
 
 
@@ -34,14 +36,19 @@ def starting_point(
     elif given is not None:  # only columns of zeros are drawn, and a warm start should repeat
         generator = torch.Generator().manual_seed(0)
     draw = torch.rand if nonneg else torch.randn
-    drawn = [draw(extent, rank, dtype=subject.host_dtype, generator=generator) for extent in subject.shape]
+    drawn = [
+        draw(extent, rank, dtype=subject.host_dtype, device="cpu", generator=generator)
+        for extent in subject.shape
+    ]
     factors = [_unit_columns(matrix) for matrix in drawn]
     if given is None:
-        if not nonneg and subject.tensor.numel() * sum(subject.shape) <= _SINGULAR_START_MULTIPLY_ADDS:
+        if not nonneg:
             factors = [_near_singular_vectors(subject, mode, noise) for mode, noise in enumerate(factors)]
-        return factors, torch.full((rank,), (subject.norm_squared / rank) ** 0.5, dtype=torch.float64)
+        return factors, torch.full(
+            (rank,), (subject.norm_squared / rank) ** 0.5, dtype=torch.float64, device="cpu"
+        )
 
-    weights = torch.ones(rank, dtype=torch.float64)
+    weights = torch.ones(rank, dtype=torch.float64, device="cpu")
     for mode, matrix in enumerate(_checked_start(subject, rank, nonneg, given)):
         peaks = matrix.abs().amax(0)  # divided out first, since squares may leave even float64's range
         norms = peaks * torch.linalg.vector_norm(matrix / torch.where(peaks > 0, peaks, 1.0), dim=0)
@@ -52,7 +59,12 @@ def starting_point(
 
 def _near_singular_vectors(subject: Subject, mode: int, noise: Tensor) -> Tensor:
     """An unfolding's leading singular vectors, jittered so that seeds differ and symmetries are broken."""
-    matrix = subject.tensor.movedim(mode, 0).reshape(subject.shape[mode], -1)
+    rows, sample = subject.shape[mode], subject.tensor
+    columns = max(_SAMPLE_COLUMNS_PER_RANK * noise.shape[1], _SAMPLE_MULTIPLY_ADDS // rows**2)
+    while sample.numel() >= 2 * rows * columns:
+        longest = max((axis for axis in range(sample.ndim) if axis != mode), key=sample.size)
+        sample = sample[(slice(None),) * longest + (slice(None, None, 2),)]
+    matrix = unfold(sample, mode)
     count = min(*matrix.shape, noise.shape[1])
     basis = truncate(subject, matrix, count).basis
     return _unit_columns(torch.cat([basis + _JITTER * noise[:, :count], noise[:, count:]], dim=1))

@@ -4,7 +4,9 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
+from string import ascii_letters
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -24,9 +26,18 @@ class Network(NamedTuple):
     output: tuple[int, ...]
 
     def contract(self, **options: Any) -> Array:
-        return einsum(
-            *chain.from_iterable(zip(self.tensors, self.terms, strict=True)), self.output, **options
-        )
+        if subscripts := _in_letters(self.terms, self.output):  # einsum's quickest way to a cached plan
+            return einsum(subscripts, *self.tensors, **options)
+        pairs = zip(self.tensors, self.terms, strict=True)
+        return einsum(*chain.from_iterable(pairs), self.output, **options)
+
+
+@lru_cache(maxsize=256)
+def _in_letters(terms: tuple[tuple[int, ...], ...], output: tuple[int, ...]) -> str | None:
+    if max(chain(*terms)) >= len(ascii_letters):
+        return None
+    *inputs, result = ("".join(ascii_letters[label] for label in term) for term in (*terms, output))
+    return f"{','.join(inputs)}->{result}"
 
 
 class Factored(Sequence[Any]):
@@ -242,7 +253,7 @@ class TTResult(Factored):
 def cp_reconstruct(factors: Sequence[Array], weights: Array | None = None) -> Array:
     """Build the full tensor from CP factors and weights (ones by default), or from a `CPResult`."""
     if isinstance(factors, CPResult):
-        factors, weights = factors.factors, factors.weights if weights is None else weights
+        return cp_reconstruct(factors.factors, factors.weights if weights is None else weights)
     return CPResult.from_tensorly((weights, factors)).reconstruct()
 
 

@@ -8,18 +8,27 @@ square root of it has X's singular values down to eps, and is small enough for a
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from trntensor.contract.einsum import einsum
+from trntensor.decompose.krylov import leading_eigenpairs
 from trntensor.decompose.subject import Subject, host_einsum
+
+_STRIP_ROWS = 128
 
 
 @dataclass(frozen=True)
 class Truncation:
     basis: Tensor  # (rows, rank), with orthonormal columns, on the host
     discarded: float  # the sum of the squares of the singular values left out
+
+
+def unfold(tensor: Tensor, mode: int) -> Tensor:
+    """The matrix with a row for each index of `mode`."""
+    return tensor.movedim(mode, 0).reshape(tensor.shape[mode], -1)
 
 
 def truncate(subject: Subject, matrix: Tensor, cap: int, allowance: float | None = None) -> Truncation:
@@ -38,16 +47,25 @@ def truncate(subject: Subject, matrix: Tensor, cap: int, allowance: float | None
 def error_budget(subject: Subject, tol: float) -> float:
     """The squared error that `tol` allows, less a margin for the rounding of what is discarded."""
     return (
-        max(0.0, min(tol, 1.0) * (1 - math.sqrt(subject.eps)) - 8 * subject.eps) ** 2 * subject.norm_squared
+        max(0.0, min(tol, 1.0) * (1 - 16 * math.sqrt(subject.eps)) - 8 * subject.eps) ** 2
+        * subject.norm_squared
     )
 
 
 def _truncate_wide(subject: Subject, matrix: Tensor, cap: int, allowance: float | None) -> Truncation:
-    squares, vectors = torch.linalg.eigh(_gram(subject, matrix))
+    gram = _gram(subject, matrix)
+    total = float(gram.diagonal().real.sum())
+    resolved = math.sqrt(subject.eps) * total  # a discarded part above this owes little to rounding
+    if allowance is None and total and (leading := leading_eigenpairs(gram, cap, subject.eps**0.6)):
+        discarded = total - float(leading[0].sum())
+        if discarded >= resolved:
+            return Truncation(torch.linalg.qr(leading[1]).Q, discarded)
+
+    squares, vectors = torch.linalg.eigh(gram)
     squares, vectors = squares.flip(0).clamp(min=0), vectors.flip(1)
     rank = _rank(squares, cap, allowance)
     smallest_that_matter = squares[min(rank, len(squares) - 1) :].sum()
-    if smallest_that_matter < math.sqrt(subject.eps) * squares.sum():
+    if smallest_that_matter < resolved:
         squares, vectors = _refine(subject, matrix, vectors)
         rank = _rank(squares, cap, allowance)
     return Truncation(vectors[:, :rank], float(squares[rank:].sum()))
@@ -64,7 +82,16 @@ def _refine(subject: Subject, matrix: Tensor, vectors: Tensor) -> tuple[Tensor, 
 
 
 def _gram(subject: Subject, matrix: Tensor) -> Tensor:
-    return subject.get(einsum("ij,kj->ik", matrix, matrix.conj()))
+    """X Xᴴ. On the host, a large one is made in strips that stop at the diagonal, and then mirrored."""
+    rows = len(matrix)
+    strips = rows // _STRIP_ROWS if matrix.is_cpu and subject.device is None else 1
+    if strips < 2:
+        return subject.get(einsum("ij,kj->ik", matrix, matrix.conj()))
+    gram = torch.empty(rows, rows, dtype=subject.host_dtype, device="cpu")
+    for start, end in pairwise(rows * strip // strips for strip in range(strips + 1)):
+        gram[start:end, :end] = einsum("ij,kj->ik", matrix[start:end], matrix[:end].conj())
+        gram[:start, start:end] = gram[start:end, :start].mH
+    return gram
 
 
 def _rank(squares: Tensor, cap: int, allowance: float | None) -> int:

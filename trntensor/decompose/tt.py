@@ -34,7 +34,7 @@ def tt_decompose(
             # The squared errors of the steps add up, so each takes an even share of what is left.
             allowance = None if tol is None else (error_budget(subject, tol) - discarded) / (len(caps) - site)
             cut = truncate(subject, matrix, min(cap, matrix.shape[0]), allowance)
-            rest = einsum("ik,ij->kj", subject.put(cut.basis.conj()), matrix)
+            rest = einsum("ik,ij->kj", subject.put(cut.basis.conj()), matrix, order="C")
             cores.append(subject.deliver(cut.basis.reshape(bond, shape[site], -1)))
             bond, discarded = cut.basis.shape[1], discarded + cut.discarded
             bar.update()

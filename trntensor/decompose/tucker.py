@@ -10,7 +10,7 @@ from trntensor.decompose import checks
 from trntensor.decompose.results import Array, Network, TuckerResult
 from trntensor.decompose.subject import Subject, full_precision, prepare, sum_of_squares
 from trntensor.decompose.tree import visit_modes
-from trntensor.decompose.truncation import error_budget, truncate
+from trntensor.decompose.truncation import error_budget, truncate, unfold
 from trntensor.progress import progress
 
 
@@ -48,16 +48,16 @@ def _hosvd(subject: Subject, caps: list[int], tol: float | None) -> tuple[Tensor
     core, factors, discarded = subject.tensor, [], 0.0
     with progress("HOSVD", len(caps), "mode") as bar:
         for mode, cap in enumerate(caps):
-            matrix = core.reshape(subject.shape[mode], -1)
+            matrix = unfold(core, mode)
             # The squared errors of the steps add up, so each takes an even share of what is left.
             allowance = None if tol is None else (error_budget(subject, tol) - discarded) / (len(caps) - mode)
             cut = truncate(subject, matrix, cap, allowance)
-            # The new axis goes last, which brings the next mode to the front: no unfolding is ever copied.
-            core = einsum("ij,ik->jk", matrix, subject.put(cut.basis.conj()), order="C")
+            product = einsum("ik,ij->kj", subject.put(cut.basis.conj()), matrix, order="C")
+            core = product.reshape(-1, *core.shape[:mode], *core.shape[mode + 1 :]).movedim(0, mode)
             factors.append(cut.basis)
             discarded += cut.discarded
             bar.update()
-    return core.reshape([factor.shape[1] for factor in factors]), factors, discarded
+    return core, factors, discarded
 
 
 def _hooi(
@@ -77,8 +77,7 @@ def _hooi(
     with progress("HOOI", max_iter, "sweep") as bar:
         for _ in range(max_iter):
             for mode, partial in visit_modes(subject.tensor, modes, project):
-                matrix = partial.movedim(mode, 0).reshape(subject.shape[mode], -1)
-                factors[mode] = truncate(subject, matrix, factors[mode].shape[1]).basis
+                factors[mode] = truncate(subject, unfold(partial, mode), factors[mode].shape[1]).basis
                 conjugates[mode] = subject.put(factors[mode].conj())
             core = project(partial, modes, modes[-1:])
             before, captured = captured, sum_of_squares(core)
