@@ -24,9 +24,10 @@ def run(quick: bool) -> str:
         settings[f"PySCF with {backend}"] = nullcontext
     peers = list(settings)[1:]
     cases = [("RCCSD", "water_dimer", 2), ("GCCSD", "water", 0)]
+    basis = "sto-3g" if quick else "aug-cc-pvdz"
     rows = []
     for method, molecule, frozen in cases[quick:]:
-        mf = mean_field(*(("he", "cc-pvdz") if quick else (molecule, "aug-cc-pvdz")), cached=not quick)
+        mf = mean_field(molecule, basis, cached=not quick)
         mf._eri = mf.mol.intor("int2e", aosym="s8")  # as an SCF of this size leaves them
         solver = partial(rccsd.RCCSD, mf, frozen) if method == "RCCSD" else partial(gccsd.GCCSD, mf.to_ghf())
         solved = {}
@@ -44,7 +45,7 @@ def run(quick: bool) -> str:
         name = f"{method}, {molecule}, {orbitals} orbitals, {cycles} iterations"
         rows.append((name, f"{seconds['patched']:.1f} s", *ratios, "1.3x"))
     method = (
-        f"One run each to PySCF's default convergence, the integral transform included, in aug-cc-pVDZ on "
+        f"One run each to PySCF's default convergence, the integral transform included, in {basis} on "
         f"{torch.get_num_threads()} threads. GCCSD counts spin orbitals. The energies agree to 1e-9 hartree."
     )
     return (

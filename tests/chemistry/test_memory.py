@@ -6,9 +6,21 @@ import pytest
 import torch
 
 import trntensor
-from tests.chemistry.oracles import LAYOUTS, assert_near, energy, energy_inputs, least_bytes, transform_inputs
-from trntensor import EinsumError, MemoryLimitError, ao_to_mo_transform, mp2_energy
+from tests.chemistry.oracles import (
+    LAYOUTS,
+    assert_near,
+    energy,
+    energy_inputs,
+    least_bytes,
+    pair_energies,
+    transform_inputs,
+)
+from trntensor import EinsumError, MemoryLimitError, ao_to_mo_transform, mp2_energy, mp2_pair_energies
 from trntensor.chemistry import blocks, pair_engines
+from trntensor.chemistry.call import start_call
+from trntensor.chemistry.orbitals import Orbitals
+from trntensor.chemistry.pair_sums import pair_sums
+from trntensor.runtime.distributed import Team
 
 
 @pytest.fixture(params=["memmap", "h5py"])
@@ -66,6 +78,26 @@ def test_the_least_limit_is_enough_and_is_the_least(store, precision):
         assert_near(call(least)[...], want, 1e-5)
         with pytest.raises(MemoryLimitError):
             call(least - 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+def test_a_limit_below_one_pair_slices_the_virtuals_and_the_auxiliary_functions(store, dtype):
+    b, eps_occ, eps_vir = energy_inputs(2, 53, 150, dtype)
+    stored, limit, results = store("b", b.numpy()), b[0].nbytes * 2 // 3, []
+
+    def run():
+        results.extend(mp2_pair_energies(stored, eps_occ, eps_vir, memory_limit=limit))
+
+    assert allocated_bytes(run) <= limit
+    assert_near(torch.stack(results), pair_energies(b, eps_occ, eps_vir), 100 * torch.finfo(dtype).eps)
+
+
+def test_two_spins_in_slices():
+    (b, *eps), (b2, *eps2) = energy_inputs(2, 41, 40), energy_inputs(3, 30, 40, seed=1)
+    call = start_call("pairs", [b], b.dtype, None, "fast", "20KiB")
+    got = pair_sums(call, Team(), Orbitals(b, *eps), Orbitals(b2, *eps2))[0]
+    d = (eps[0][:, None] - eps[1])[:, :, None, None] + (eps2[0][:, None] - eps2[1])
+    assert_near(got, (torch.einsum("iaP,jbP->iajb", b, b2) ** 2 / d).sum((1, 3)), 1e-13)
 
 
 def test_gradients_flow_past_stored_operands(store):

@@ -155,8 +155,8 @@ def test_complex_orbitals():
     ("name", "options", "tolerance"),
     [
         ("water_dz", {"memory_limit": "64KiB"}, 1e-8),
-        ("oh_dz", {"memory_limit": "64KiB", "dtype": "f32", "precision": "kahan"}, 1e-7),
-        ("oh_dz", {"memory_limit": "32KiB", "dtype": "bf16"}, 1e-3),
+        ("oh_dz", {"memory_limit": "30KiB", "dtype": "f32", "precision": "kahan"}, 1e-7),
+        ("oh_dz", {"memory_limit": "22KiB", "dtype": "bf16"}, 1e-3),
     ],
 )
 def test_integrals_and_b_spill_to_files_that_are_removed(name, options, tolerance, tmp_path, monkeypatch):

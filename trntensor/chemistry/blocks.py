@@ -20,6 +20,12 @@ _ALWAYS_FREE_BYTES = (
 _ALIGN_BYTES = 64
 
 
+class Shortfall(MemoryLimitError):
+    """A refusal that knows the least memory that would do."""
+
+    least_bytes: int
+
+
 def fit(name: str, limit_bytes: int | None, need_bytes: Callable[[int], int], most: int) -> int:
     """Return the largest block, of 1 to `most`, whose need fits both the limit and the free memory."""
     allowed, source = limit_bytes, "memory_limit"
@@ -33,10 +39,12 @@ def fit(name: str, limit_bytes: int | None, need_bytes: Callable[[int], int], mo
     size = bisect_right(range(1, most + 1), allowed * part // whole, key=need_bytes)
     if size == 0:
         least = -(-need_bytes(1) * whole // part)
-        raise MemoryLimitError(
+        shortfall = Shortfall(
             f"{name}: {source} is {format_bytes(allowed)}, and the least that would do is {least} bytes "
             f"({format_bytes(least)})"
         )
+        shortfall.least_bytes = least
+        raise shortfall
     return size
 
 

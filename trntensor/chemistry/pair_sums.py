@@ -10,7 +10,7 @@ from math import isqrt, prod
 import torch
 from torch import Tensor
 
-from trntensor.chemistry.blocks import Pairs
+from trntensor.chemistry.blocks import Pairs, Shortfall
 from trntensor.chemistry.call import Call, Route
 from trntensor.chemistry.orbitals import Orbitals, check_energies
 from trntensor.chemistry.pair_engines import (
@@ -21,6 +21,7 @@ from trntensor.chemistry.pair_engines import (
     assemble,
     block_sums,
 )
+from trntensor.chemistry.pair_slices import SlicedEngine
 from trntensor.nki import pair_energy as fused
 from trntensor.nki.backend import KERNEL_BACKENDS
 from trntensor.nki.device import is_resident
@@ -79,7 +80,13 @@ def _engine(
     call: Call, route: Route, first: Orbitals, second: Orbitals, exchange: bool, scratch: Scratch
 ) -> Engine:
     if route == "host":
-        return HostEngine(call, first, second, exchange, scratch)
+        shortfalls = []
+        for kind in (HostEngine, SlicedEngine):
+            try:
+                return kind(call, first, second, exchange, scratch)
+            except Shortfall as shortfall:
+                shortfalls.append(shortfall)
+        raise min(shortfalls, key=lambda shortfall: shortfall.least_bytes)
     if route == "kernel":
         return KernelEngine(call, first, second, exchange)
     return EinsumEngine(call, first, second, exchange, route)

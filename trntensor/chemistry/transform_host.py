@@ -114,7 +114,10 @@ class HostTransform:
         ]
 
     def _need_bytes(self, size: int) -> int:
-        # One more piece passes through torch's own memory when it is cast, or has strides unfit for a GEMM.
-        n = self.layout.nbasis
+        n, dtype = self.layout.nbasis, self.call.working_dtype
         piece = self._piece_length(size) * n * (size if self.aux_last else n)
-        return buffer_bytes([*self._buffers(size), (piece, self.call.working_dtype)])
+        # One more piece passes through torch's own memory, unless it needs no cast and suits a GEMM as it is.
+        is_plain = torch_dtype(self.eri) == self.call.dtype == dtype and not dtype.is_complex
+        if isinstance(self.eri, Tensor):
+            is_plain = is_plain and self.eri.is_cpu and self.eri.is_contiguous()
+        return buffer_bytes([*self._buffers(size), (0 if is_plain else piece, dtype)])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trntensor.chemistry.blocks import Shortfall
 from trntensor.chemistry.call import Call, start_call
 from trntensor.chemistry.density import density_blocks
 from trntensor.chemistry.energy import same_spin
@@ -82,12 +83,12 @@ def _stages(
     try:
         with call.arithmetic(), transformed(call, fitting, channels, may_be_resident) as made:
             yield replace(call, limit_bytes=made.spare_bytes), made
-    except MemoryLimitError as error:
-        if call.limit_bytes is None:
+    except Shortfall as error:
+        if call.limit_bytes is None or 3 * error.least_bytes <= call.limit_bytes:  # free memory is short
             raise
         raise MemoryLimitError(
-            f"dfmp2: memory_limit {format_bytes(call.limit_bytes)} is too small. A stage gets a third of "
-            f"it or more, and one reports: {error}"
+            f"dfmp2: memory_limit {format_bytes(call.limit_bytes)} is too small. One stage needs "
+            f"{format_bytes(error.least_bytes)}, and is sure of it from {3 * error.least_bytes} bytes up"
         ) from None
 
 
