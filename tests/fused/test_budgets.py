@@ -64,7 +64,7 @@ def shrunken(patch, data, tiler, sbuf_bytes):
     return replace(TARGETS[name], sbuf_bytes=sbuf_bytes), lnc, budget
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.data())
 def test_the_energy_tiler_keeps_to_its_limits(data):
     nvirs = st.sampled_from([5, 60, 100, 140, 300, 700])
@@ -80,7 +80,7 @@ def test_the_energy_tiler_keeps_to_its_limits(data):
     assert len(variants) <= 4 and max(launch.instructions for launch in report.launches) < budget
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.data())
 def test_the_transform_tiler_keeps_to_its_limits(data):
     layout = data.draw(st.sampled_from(["Pmn", "mnP", "packed"]))

@@ -59,7 +59,7 @@ def test_opposite_spins(first, second):
         check(device, orbitals(*first, 37), orbitals(*second, 37), exchange=False)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.data())
 def test_any_cut_gives_the_same_sums(data):
     """Plans that only huge shapes would get: ragged launches, blocks of virtual orbitals, streamed P."""

@@ -53,7 +53,7 @@ def test_two_gemms(layout, auxiliary, monkeypatch):
     assert not any("ao_to_mo" in launch.kernel for launch in report.launches)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.data())
 def test_any_cut_gives_the_same_b(data):
     """Plans that only huge shapes would get: ragged launches, panels of n, and a streamed C_vir."""

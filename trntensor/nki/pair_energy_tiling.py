@@ -72,7 +72,7 @@ class Plan:
 @lru_cache(maxsize=256)
 def plan(target: Target, lnc: int, pairs: Pairs) -> Plan:
     """Return the quickest plan. Only one kind of block is ever ragged, so launches have at most 4 shapes."""
-    plans = []
+    plans: list[Plan] = []
     tried = set()
     for most in range(min(_MAX_BLOCK, max(pairs.ni, pairs.nj)), 0, -1):
         if plans and 2 * most < max(plans[0].occupied):

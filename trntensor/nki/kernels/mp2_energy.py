@@ -67,6 +67,20 @@ class Terms(nl.NKIObject):
     factor: float
 
 
+@dataclass(frozen=True)
+class Walk(nl.NKIObject):
+    """A core's strips of each pair, and those that are in flight, by stage."""
+
+    strips: list[Strip]
+    slots: int  # sums of each kind that a strip gives
+    refine: bool
+    naux: int
+    depth: int
+    gathered: list[list[nl.NkiTensor]]
+    scaled: list[Scaled]
+    terms: list[Terms]
+
+
 def cut_strips(rows: int, columns: int, triangle: bool, exchange: bool) -> list[Strip]:
     strips = []
     for row in range(0, rows, PARTITIONS):
@@ -176,12 +190,49 @@ def multiply_scaled(scaled: Scaled) -> list[Terms]:
     return terms
 
 
-def advance(scaled: list[Scaled], terms: list[Terms]) -> None:
+def advance(walk: Walk) -> None:
     """Move the strips in flight on by a stage. Engines run in order, so each is given only what is ready."""
-    while len(terms) > 0:
-        sum_rows(terms.pop())
-    if len(scaled) > 0:
-        terms.extend(multiply_scaled(scaled.pop()))
+    while len(walk.terms) > 0:
+        sum_rows(walk.terms.pop())
+    if len(walk.scaled) > 0:
+        walk.terms.extend(multiply_scaled(walk.scaled.pop()))
+
+
+def walk_strips(
+    walk: Walk,
+    i_sbuf: list[nl.NkiTensor],
+    j_sbuf: list[nl.NkiTensor],
+    start: int,
+    gaps: tuple[nl.NkiTensor, nl.NkiTensor],
+    parts_sbuf: nl.NkiTensor,
+) -> None:
+    """Multiply the loaded rows of P, from `start`, of an orbital i and of the last few orbitals j.
+
+    `gaps` holds those of i as columns, and those of each j as a row. After the last rows of P, each strip
+    sets off to be summed into `parts[a, direct | exchange, j, slot]`.
+    """
+    columns_sbuf, rows_sbuf = gaps
+    skip = j_sbuf[0].shape[1] - rows_sbuf.shape[1]
+    height = min(walk.depth, walk.naux - start)
+    if start == 0:
+        walk.gathered.clear()
+    for index in range(len(walk.strips)):
+        strip = walk.strips[index]
+        products = multiply_strip(strip, i_sbuf, j_sbuf, skip, height)
+        if walk.depth < walk.naux:
+            if start == 0:
+                walk.gathered.append([])
+            gather(walk.gathered[index], products)
+            products = walk.gathered[index]
+        if start + height == walk.naux:
+            roots_sbuf = inverse_roots(
+                rows_sbuf[0 : strip.rows, :, nl.ds(strip.column, strip.columns)],
+                columns_sbuf[0 : strip.rows, strip.row // PARTITIONS, :],
+                walk.refine,
+            )
+            advance(walk)
+            slots_sbuf = parts_sbuf[0 : strip.rows, :, :, nl.ds(index * walk.slots, walk.slots)]
+            walk.scaled.append(scale(strip, products, roots_sbuf, slots_sbuf))
 
 
 def load_panels(panels: list[nl.NkiTensor], orbitals: slice, rows: slice) -> list[nl.NkiTensor]:
@@ -253,7 +304,8 @@ def mp2_energy(
 
     Each `b_` is (occupied, naux, virtual) and each `eps_` (n, 1). With `exchange`, the blocks a and b are one
     (`same_virtual`), or else `b_ib` and `b_ja` are read too, and the sums cover both (a, b) and (b, a).
-    With `same_occupied`, only pairs j >= i are formed. The rows of `together` pairs must fit a bank.
+    With `same_occupied`, only pairs j >= i are formed. The rows of `together` pairs must fit a bank,
+    and `resident` is 1 unless `depth` is all of naux.
 
     The sums are (shares, i, direct | exchange, j) and the energy (cores, 1); add each over its first axis.
     Both are NaN if an orbital energy is not finite, or a gap is out of range.
@@ -292,17 +344,15 @@ def mp2_energy(
     nisa.memset(dst=parts_sbuf, value=0.0)
     parts_sbuf = parts_sbuf.reshape((PARTITIONS, len(own), 2, nj, slots * max(1, len(strips))))
 
-    scaled: list[Scaled] = []
-    terms: list[Terms] = []
+    walk = Walk(strips, slots, refine, naux, depth, [], [], [])
     for first in range(0, len(own) if len(strips) > 0 else 0, resident):
         i_sbuf: list[list[nl.NkiTensor]] = []
         for j in range(own[first] if same_occupied else 0, nj, together):
             count = min(together, nj - j)
             rows_sbuf = gap_rows(occ_sbuf[:, nl.ds(j, count)], vir_sbuf)
-            gathered: list[list[nl.NkiTensor]] = []
             for start in range(0, naux, depth):
-                height = min(depth, naux - start)
-                j_sbuf = load_panels(j_panels, nl.ds(j, count), nl.ds(start, height))
+                aux = nl.ds(start, min(depth, naux - start))
+                j_sbuf = load_panels(j_panels, nl.ds(j, count), aux)
                 if depth < naux:
                     i_sbuf = []
                 for local in range(first, min(len(own), first + resident)):
@@ -311,28 +361,12 @@ def mp2_energy(
                     if skip >= count:
                         break
                     if len(i_sbuf) == local - first:
-                        i_sbuf.append(load_panels(i_panels, nl.ds(i, 1), nl.ds(start, height)))
-                    for index in range(len(strips)):
-                        strip = strips[index]
-                        products = multiply_strip(strip, i_sbuf[local - first], j_sbuf, skip, height)
-                        if depth < naux:
-                            if start == 0:
-                                gathered.append([])
-                            gather(gathered[index], products)
-                            products = gathered[index]
-                        if start + height < naux:
-                            continue
-                        roots_sbuf = inverse_roots(
-                            rows_sbuf[0 : strip.rows, skip:count, nl.ds(strip.column, strip.columns)],
-                            columns_sbuf[0 : strip.rows, strip.row // PARTITIONS, nl.ds(i, 1)],
-                            refine,
-                        )
-                        advance(scaled, terms)
-                        pairs = nl.ds(j + skip, count - skip)
-                        slots_sbuf = parts_sbuf[0 : strip.rows, local, :, pairs, nl.ds(index * slots, slots)]
-                        scaled.append(scale(strip, products, roots_sbuf, slots_sbuf))
-    advance(scaled, terms)
-    advance(scaled, terms)
+                        i_sbuf.append(load_panels(i_panels, nl.ds(i, 1), aux))
+                    gaps = (columns_sbuf[:, :, nl.ds(i, 1)], rows_sbuf[:, skip:count, :])
+                    pairs_sbuf = parts_sbuf[:, local, :, j + skip : j + count, :]
+                    walk_strips(walk, i_sbuf[local - first], j_sbuf, start, gaps, pairs_sbuf)
+    advance(walk)
+    advance(walk)
 
     # The denominators are negative, and refined roots are -2 times too large.
     sums_sbuf = sum_partitions(parts_sbuf, one_or_nan(valid_sbuf), -0.25 if refine else -1.0)
