@@ -18,14 +18,23 @@ def interleave(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 3, calls: int = 1
 ) -> dict[str, float]:
     """Return each contender's best seconds per call. Each round gives every contender a turn of `calls`."""
-    best = dict.fromkeys(contenders, float("inf"))
+    lists = interleave_lists({name: [call] for name, call in contenders.items()}, rounds, calls)
+    return {name: seconds for name, (seconds,) in lists.items()}
+
+
+def interleave_lists(
+    contenders: Mapping[str, Sequence[Callable[[], object]]], rounds: int = 3, calls: int = 1
+) -> dict[str, list[float]]:
+    """As `interleave`, for contenders that each have several things to do in a turn."""
+    best = {name: [float("inf")] * len(tasks) for name, tasks in contenders.items()}
     for _ in range(rounds):
-        for name, call in contenders.items():
+        for name, tasks in contenders.items():
             time.sleep(_SETTLE_SECONDS)
-            for _ in range(calls):
-                start = time.perf_counter()
-                call()
-                best[name] = min(best[name], time.perf_counter() - start)
+            for number, task in enumerate(tasks):
+                for _ in range(calls):
+                    start = time.perf_counter()
+                    task()
+                    best[name][number] = min(best[name][number], time.perf_counter() - start)
     return best
 
 

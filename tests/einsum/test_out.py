@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -113,3 +116,16 @@ def test_writing_out_is_seen_by_autograd(size):
     einsum("ij,jk", torch.ones(size, size), torch.ones(size, size), out=held)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("options", [{}, {"unroll": {"j": 2}}, {"precision": "dd"}])
+def test_nothing_holds_on_to_the_operands(options):
+    a, out = square(4), square(4)
+    alive = weakref.ref(a), weakref.ref(out)
+    gc.disable()
+    try:
+        einsum("ij,jk", a, a, out=out, **options)
+        del a, out
+        assert [reference() is None for reference in alive] == [True, True]
+    finally:
+        gc.enable()

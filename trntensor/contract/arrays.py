@@ -76,7 +76,7 @@ def contract_in_numpy(
 
     runner = SliceRunner(schedule, executor, load)
     for block in positions(schedule.cuts[: schedule.output_cuts]):
-        cut = (*where(schedule, equation.output, block), ...)
+        cut: Any = (*where(schedule, equation.output, block), ...)
         value = executor.load(result[cut]) if beta != 0 else None
         for number, inner in enumerate(positions(schedule.cuts[schedule.output_cuts :])):
             value = runner.add(block + inner, alpha, 1 if number else beta, value)

@@ -112,7 +112,9 @@ def _read_order(order: Any, operands: Sequence[Any]) -> str | None:
 def _lies(operand: Any, order: str) -> bool:
     if isinstance(operand, Tensor):
         return (operand if order == "C" else _reversed(operand)).is_contiguous()
-    return operand.flags[order] if isinstance(operand, np.ndarray) else order == "C"
+    if isinstance(operand, np.ndarray):
+        return (operand if order == "C" else operand.T).flags.c_contiguous
+    return order == "C"
 
 
 def _reversed(tensor: Tensor) -> Tensor:
@@ -163,7 +165,9 @@ def _compute(call: Call, operands: Sequence[Any], out: Any, uploads: Uploads | N
         return out
     if call.is_empty:
         return _empty(call, call.dtype, operands, out)
-    return contract(call.entry, call.options, operands, call.dtype, call.alpha, call.beta, out, uploads)
+    return contract(
+        call.entry, call.options, operands, call.dtype, call.alpha, call.beta, out, uploads, call.order
+    )
 
 
 def _empty(call: Call, dtype: torch.dtype, operands: Sequence[Any], out: Any) -> Any:

@@ -132,7 +132,7 @@ def _promote_tensors(operands: Sequence[Any], weak: Sequence[bool]) -> torch.dty
         if isinstance(dtype_of(operand), np.dtype):
             raise CastingError(f"operand {number} has dtype {operand.dtype}, which no tensor can hold")
         dtypes.append(torch_dtype(operand))
-    strong = [dtype for dtype, is_weak in zip(dtypes, weak, strict=True) if not is_weak]
+    strong: list[Any] = [dtype for dtype, is_weak in zip(dtypes, weak, strict=True) if not is_weak]
     dtype: Any = reduce(lambda a, b: _promote(a, b, True), strong)
     for own, is_weak in zip(dtypes, weak, strict=True):
         if is_weak and own != torch.bool:

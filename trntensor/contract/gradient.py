@@ -31,6 +31,7 @@ def contract(
     beta: complex = 0,
     out: Any = None,
     uploads: Uploads | None = None,
+    order: str | None = None,
 ) -> Any:
     """Return `alpha * contraction + beta * out`: in `out` if it is given, and else as a new tensor."""
     if not any(isinstance(operand, Tensor) for operand in (*operands, out)):
@@ -40,7 +41,7 @@ def contract(
     is_scaled = alpha != 1 or beta != 0
     job = bind(entry, options, operands, dtype, out, by_torch=is_tracked, is_scaled=is_scaled)
     if not is_tracked:
-        return run_job(job, operands, alpha, beta, out, uploads)
+        return run_job(job, operands, alpha, beta, out, uploads, order)
     if _suits_autograd(job):
         return run_job(job, operands, alpha, beta, out)
     call = _Call(entry, options, dtype, alpha, beta, get_backend(), uploads)

@@ -141,16 +141,10 @@ def _loaded_bytes(operand: Any, dtype: torch.dtype, work: torch.dtype, kind: Kin
 
 def fused_choice(entry: Entry, dtype: torch.dtype, resident: Sequence[bool]) -> Choice | None:
     """The choice of the fused kernel, if that covers the whole contraction and is the best way."""
-    if entry.sandwich is None:
+    sandwich = entry.sandwich
+    if sandwich is None or 0 in entry.equation.extents:
         return None
-    sandwich, shapes = entry.sandwich, entry.request.shapes
-    eri, left, right = (
-        [shapes[operand][axis] for axis in axes]
-        for operand, axes in zip(sandwich.operands, sandwich.axes, strict=True)
-    )
-    extents = (left[0], left[1], right[1], eri[sandwich.layout.index("P")])
-    if left[0] != right[0] or 0 in extents:
-        return None
+    extents = sandwich.extents
     choice = choose_transform(extents, sandwich.layout, dtype, [resident[n] for n in sandwich.operands])
     return choice if choice.executor == "nki" else None
 

@@ -11,6 +11,7 @@ from trntensor.contract.dtypes import dtype_of, is_inexact
 from trntensor.contract.job import Job, is_direct
 from trntensor.nki.backend import use_backend
 from trntensor.nki.device import device_for, is_resident
+from trntensor.plan.nest import contiguous_strides
 from trntensor.plan.records import Equation, Step
 from trntensor.progress import progress
 from trntensor.runtime.device_executor import DeviceExecutor, Uploads
@@ -62,8 +63,17 @@ def run_job(
     beta: complex = 0,
     out: Any = None,
     uploads: Uploads | None = None,
+    order: str | None = None,
 ) -> Any:
-    """Return a new tensor, or `out` once it has been updated. `out` overlaps no operand."""
+    """Return a new tensor, or `out` once it has been updated. `out` overlaps no operand.
+
+    The host writes a new tensor in `order`, "C" or "F", straight away. Other executors take no notice of it.
+    """
+    if out is None and order is not None and job.kind == "host":
+        shape = job.entry.equation.shape(job.entry.equation.output)
+        out = new_result(shape, job.dtype)
+        if order == "F":
+            out.as_strided_(shape, contiguous_strides(shape[::-1])[::-1])
     if not is_inexact(job.work):
         alpha, beta = (_wrapped(factor, job.work) for factor in (alpha, beta))
     try:
@@ -112,10 +122,10 @@ class _Run:
         else:
             hooks = (self._allocate, self.scratch.release) if self.on_host else ()
             self.runner: SliceRunner[Any] = SliceRunner(schedule, self.executor, self._load, *hooks)
-            if schedule.cuts:
-                self._in_slices()
-            else:
-                self._block((), [()], None)
+            try:
+                self._in_slices() if schedule.cuts else self._block((), [()], None)
+            finally:
+                del self.runner  # it refers back here, and the cycle would keep the operands alive
         return self.target if self.out is None else self.out
 
     def _at_once(self) -> Tensor | None:
@@ -131,10 +141,10 @@ class _Run:
             self.executor.load(self._read(self.operands[number], None).permute(axes))
             for number, axes in zip(sandwich.operands, sandwich.axes, strict=True)
         )
-        value = self.executor.sandwich(eri, left, right, sandwich.layout) if len(left) == len(right) else None
+        value: Any = self.executor.sandwich(eri, left, right, sandwich.layout)
         if value is None:
             return None
-        order = Equation.numbered([(0, 1, 2)], sandwich.output_axes, tuple(value.shape))  # type: ignore[union-attr]
+        order = Equation.numbered([(0, 1, 2)], sandwich.output_axes, tuple(value.shape))
         return self.executor.store(self.executor.run(Step(order, (0,)), [value], self.alpha))
 
     def _in_slices(self) -> None:
@@ -201,7 +211,7 @@ class _Run:
         axes = tuple(range(words.ndim))
         step = Step(Equation.numbered([axes], axes[1:], words.shape), (0,))
         with use_backend("pytorch"):
-            adder = precise_executor("dd", wide, [words], job.scratch_bytes)
+            adder: Any = precise_executor("dd", wide, [words], job.scratch_bytes)
             into = None if old is None else adder.load(old.cpu().to(wide))
             total = adder.store(adder.run(step, [adder.load(words)], 1, self.beta, into))
         self._write(cut, self._blank(cut, job.dtype).copy_(total.to(job.dtype)))

@@ -39,9 +39,9 @@ def check_out(out: Any, shape: Shape, operands: Sequence[Any]) -> None:
 
 def may_overlap(out: Any, operand: Any) -> bool:
     if is_stored(out) and is_stored(operand):
-        if not isinstance(out, np.ndarray) or not isinstance(operand, np.ndarray):
+        if not isinstance(out, np.memmap) or not isinstance(operand, np.memmap):
             return type(out) is type(operand) and out == operand
-        names = out.filename, operand.filename
+        names: Any = out.filename, operand.filename
         # Two maps of one file have different addresses.
         if all(name and os.path.exists(name) for name in names) and os.path.samefile(*names):
             return True

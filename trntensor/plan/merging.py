@@ -95,7 +95,7 @@ def share_packing(program: Program, strides: Sequence[Shape], itemsize: int) -> 
         packs = lower(nest(step, a, b, c), itemsize)[0].packs
         for side in sides:
             if packs[side] is not None:
-                roles = (step.roles[role] for role in ("batch", "mn"[side], "k"))
+                roles = step.roles["batch"], step.roles["n" if side else "m"], step.roles["k"]
                 term = equation.inputs[side]
                 order = tuple(axis for group in roles for axis in sorted(map(term.index, group)))
                 wanted[number, side] = step.operands[side], order

@@ -13,6 +13,7 @@ class Sandwich:
     axes: tuple[tuple[int, ...], ...]  # that permute them to `layout`, (m, i) and (n, a)
     layout: str  # "mnP" or "Pmn"
     output_axes: tuple[int, ...]  # that permute (i, a, P) to the output
+    extents: tuple[int, int, int, int]  # of m, i, a and P
 
 
 def find_sandwich(equation: Equation) -> Sandwich | None:
@@ -33,4 +34,5 @@ def find_sandwich(equation: Equation) -> Sandwich | None:
     layout, wanted = ("Pmn", (p, *summed)) if filling[0] == p else ("mnP", (*summed, p))
     orders = zip((middle, left, right), (wanted, (summed[0], i), (summed[1], a)), strict=True)
     axes = tuple(tuple(map(inputs[operand].index, order)) for operand, order in orders)
-    return Sandwich((middle, left, right), axes, layout, tuple(map((i, a, p).index, output)))
+    extents = equation.extents[summed[0]], equation.extents[i], equation.extents[a], equation.extents[p]
+    return Sandwich((middle, left, right), axes, layout, tuple(map((i, a, p).index, output)), extents)

@@ -96,7 +96,7 @@ def read_block(operand: Any, slices: Sequence[slice], into: Tensor | None = None
 
 def write_block(target: Any, slices: Sequence[slice], block: Tensor) -> None:
     """Set `target[slices] = block` in a tensor, an array or a stored operand."""
-    where = (*slices, ...)
+    where: Any = (*slices, ...)
     if isinstance(target, Tensor):
         target[where].copy_(block)
         return
@@ -116,7 +116,7 @@ def _mapping(array: np.ndarray) -> mmap.mmap | None:
     return base if isinstance(base, mmap.mmap) else None
 
 
-def _windows(mapped: np.memmap, held: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _windows(mapped: Any, held: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Pair up pieces of a memory map and an array, and drop each piece's pages once it has been used."""
     mapping = _mapping(mapped)
     # A copy-on-write map keeps its changes in those pages alone.
