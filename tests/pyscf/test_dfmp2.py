@@ -83,7 +83,7 @@ def test_the_scf_integrals_are_reused_when_they_are_the_ones_asked_for(monkeypat
     mf = mean_field("water_dz")
     want = peer(mf, auxbasis="cc-pvdz-jkfit")
     mf.with_df = want.with_df
-    monkeypatch.delattr(df.incore, "cholesky_eri")
+    monkeypatch.delattr(integrals, "fill_integrals")
     for auxbasis in ("cc-pVDZ-JKFIT", mf.with_df):
         assert_energies(dfmp2(mf, auxbasis=auxbasis), want, 1e-11)
 
@@ -160,16 +160,32 @@ def test_complex_orbitals():
     ],
 )
 def test_integrals_and_b_spill_to_files_that_are_removed(name, options, tolerance, tmp_path, monkeypatch):
-    mf, spills, spill = mean_field(name), [], integrals._spill
+    mf, files, make = mean_field(name), [], integrals._temporary_array
     monkeypatch.setattr(lib.param, "TMPDIR", str(tmp_path))
-    monkeypatch.setattr(
-        integrals, "_spill", lambda *args: spills.append(list(tmp_path.glob("*/*.h5"))) or spill(*args)
-    )
+    monkeypatch.setattr(integrals, "_temporary_array", lambda *args: files.append(args) or make(*args))
     assert_energies(dfmp2(mf, **options), CASES[name], tolerance)
-    assert spills[0]
+    assert {len(shape) for shape, _ in files} == {2, 3}
     with pytest.raises(MemoryLimitError, match="memory_limit 4 KiB is too small"):
         dfmp2(mf, memory_limit="4KiB")
     assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(lib.param, "TMPDIR", str(tmp_path / "missing"))
+    with pytest.raises(OSError, match="cannot make a file of .* in .*missing"):
+        dfmp2(mf, **options)
+
+
+@pytest.mark.parametrize("limit", [None, "64KiB"])
+def test_pyscfs_own_file_of_integrals_is_streamed(limit, tmp_path):
+    mf = mean_field("oh_dz")
+    with_df = df.DF(mf.mol, "cc-pvdz-ri").set(_cderi_to_save=str(tmp_path / "cderi.h5")).build()
+    assert_energies(dfmp2(mf, auxbasis=with_df, memory_limit=limit), CASES["oh_dz"], 1e-8)
+
+
+def test_a_linearly_dependent_auxiliary_basis_loses_its_repeats():
+    mf = mean_field("water_dz")
+    twice = {atom: 2 * gto.basis.load("cc-pvdz-ri", atom) for atom in "HO"}
+    result = dfmp2(mf, auxbasis=twice)
+    assert (result.naux, result.auxbasis) == (84, "explicit shells")
+    assert_energies(result, CASES["water_dz"], 1e-8)
 
 
 def test_references_that_mp2_would_get_wrong_are_refused_by_name():

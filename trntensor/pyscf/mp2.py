@@ -19,7 +19,8 @@ from trntensor.chemistry.orbitals import Orbitals, check_energies
 from trntensor.chemistry.pair_sums import pair_sums
 from trntensor.errors import MemoryLimitError
 from trntensor.plan.limits import format_bytes
-from trntensor.pyscf.integrals import Fitting, Transformed, choose_fitting, transformed
+from trntensor.pyscf.fitting import Fitting, choose_fitting
+from trntensor.pyscf.integrals import Transformed, transform_channels
 from trntensor.pyscf.reference import Channel, read_channels
 from trntensor.pyscf.require import require_pyscf
 from trntensor.pyscf.result import MP2Result
@@ -81,7 +82,8 @@ def _stages(
 ) -> Iterator[tuple[Call, Transformed]]:
     """Give B, and the call with the memory that B leaves it."""
     try:
-        with call.arithmetic(), transformed(call, fitting, channels, may_be_resident) as made:
+        with call.arithmetic():
+            made = transform_channels(call, fitting, channels, may_be_resident)
             yield replace(call, limit_bytes=made.spare_bytes), made
     except Shortfall as error:
         if call.limit_bytes is None or 3 * error.least_bytes <= call.limit_bytes:  # free memory is short

@@ -1,0 +1,144 @@
+"""Density fitting: choosing the auxiliary basis, and computing the fitted three-centre integrals."""
+
+import contextlib
+import io
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trntensor.chemistry.blocks import as_slice, cut, shaped
+from trntensor.errors import EinsumError
+from trntensor.progress import progress
+from trntensor.runtime.operands import read_block, write_block
+from trntensor.runtime.workspace import Scratch
+
+_BUFFER_BYTES = 2**25  # larger blocks gain nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Fitting:
+    """A molecule with its auxiliary basis, and PySCF's DF object if its integrals exist already."""
+
+    mol: Any
+    auxmol: Any
+    name: str | dict[str, str]
+    built: Any = None
+
+
+def choose_fitting(mf: Any, auxbasis: Any) -> Fitting:
+    from pyscf import df
+    from pyscf.lib.exceptions import BasisNotFoundError
+
+    mol = mf.mol.copy()
+    mol.verbose = 0
+    given = auxbasis if isinstance(auxbasis, df.DF) else None
+    if given is not None:
+        if not _same_functions(given.mol, mol):
+            raise EinsumError("dfmp2: auxbasis is a DF object for another molecule, geometry or basis")
+        if given._cderi is not None and given.auxmol is None:
+            return Fitting(mol, None, "given integrals", given)
+        auxbasis = given.auxmol.basis if given.auxmol is not None else given.auxbasis or df.make_auxbasis(mol)
+    elif auxbasis is not None and not (isinstance(auxbasis, str | dict | list | tuple) and auxbasis):
+        raise EinsumError(
+            f"dfmp2: auxbasis must be a basis as PySCF takes it, or a DF object, not {auxbasis!r}"
+        )
+    # On a missing basis PySCF prints advice, and warns that another package may have it.
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.filterwarnings("ignore", "Basis may be available")
+        basis = df.make_auxbasis(mol, mp2fit=True) if auxbasis is None else auxbasis
+        try:
+            auxmol = df.make_auxmol(mol, basis.copy() if isinstance(basis, dict) else basis)
+        except (BasisNotFoundError, KeyError) as error:
+            reason = " ".join(str(error).split())
+            raise EinsumError(
+                f"dfmp2: PySCF cannot load the auxiliary basis {auxbasis!r}: {reason}"
+            ) from None
+    if bare := sorted(set(mol._bas[:, 0]) - set(auxmol._bas.reshape(-1, 8)[:, 0])):
+        raise EinsumError(f"dfmp2: the auxiliary basis has no functions for {mol.atom_symbol(bare[0])}")
+    existing = given if given is not None else getattr(mf, "with_df", None)
+    is_reusable = (
+        isinstance(existing, df.DF)
+        and existing._cderi is not None
+        and _same_functions(existing.auxmol, auxmol)
+        and _same_functions(existing.mol, mol)
+    )
+    name = _describe(basis, "even-tempered" if auxbasis is None else "explicit shells")
+    return Fitting(mol, auxmol, name, existing if is_reusable else None)
+
+
+def _same_functions(first: Any, second: Any) -> bool:
+    return first is not None and _shells(first) == _shells(second)
+
+
+def _shells(mol: Any) -> list[Any]:
+    def shell(i: int) -> tuple[Any, ...]:
+        return mol.bas_angular(i), *(
+            x.tolist() for x in (mol.bas_coord(i), mol.bas_exp(i), mol.bas_ctr_coeff(i))
+        )
+
+    return [bool(mol.cart), mol.omega, *map(shell, range(mol.nbas))]
+
+
+def _describe(basis: Any, unnamed: str) -> str | dict[str, str]:
+    if not isinstance(basis, dict):
+        return basis if isinstance(basis, str) else unnamed
+    names = {str(atom): each if isinstance(each, str) else unnamed for atom, each in basis.items()}
+    return next(iter(names.values())) if len(set(names.values())) == 1 else dict(sorted(names.items()))
+
+
+def fill_integrals(fitting: Fitting, store: np.ndarray, allowed_bytes: int) -> np.ndarray:
+    """Compute what `df.incore.cholesky_eri` does into `store`, (naux, npair), and return the rows in use.
+
+    PySCF's own builders take a shell of the basis against all P at once, which can be many times a memory
+    limit. Here the raw integrals are written by shells of P, and then fitted in place by columns.
+    """
+    from pyscf import df, gto
+
+    mol, auxmol = fitting.mol, fitting.auxmol
+    naux, npair = store.shape
+    starts = auxmol.ao_loc_nr().tolist()
+    widest = int(np.diff(starts).max())
+    size = max(min(min(_BUFFER_BYTES, allowed_bytes // 4) // 8, store.size), widest * npair, naux)
+    environment = gto.conc_env(mol._atm, mol._bas, mol._env, auxmol._atm, auxmol._bas, auxmol._env)
+    optimizer = gto.moleintor.make_cintopt(*environment, mol._add_suffix("int3c2e"))
+    with Scratch() as scratch, progress("integrals", 2 * naux * npair, "element") as bar:
+        bar.unit_scale = True
+        buffer = scratch.empty((size,), torch.float64)
+        first = 0
+        while first < auxmol.nbas:
+            last = int(np.searchsorted(starts, starts[first] + size // npair, side="right")) - 1
+            shells = (0, mol.nbas, 0, mol.nbas, first, last)
+            raw = df.incore.aux_e2(
+                mol, auxmol, aosym="s2ij", shls_slice=shells, cintopt=optimizer, out=buffer.numpy()
+            )
+            write_block(store, (slice(starts[first], starts[last]),), torch.from_numpy(raw.T))
+            bar.update(raw.size)
+            first = last
+        factor, is_cholesky = _factor_metric(auxmol)
+        for columns in cut(range(npair), size // naux):
+            block = read_block(store, (slice(None), as_slice(columns)), shaped(buffer, naux, len(columns)))
+            fitted = (
+                torch.linalg.solve_triangular(factor, block, upper=False, out=block)
+                if is_cholesky
+                else factor @ block
+            )
+            write_block(store, (slice(len(factor)), as_slice(columns)), fitted)
+            bar.update(block.numel())
+    return store[: len(factor)]
+
+
+def _factor_metric(auxmol: Any) -> tuple[Tensor, bool]:
+    """The Cholesky factor of (P|Q) or, failing that, its inverse root less the directions PySCF drops."""
+    from pyscf.df.incore import LINEAR_DEP_THR
+
+    metric = torch.from_numpy(auxmol.intor("int2c2e", hermi=1))
+    lower, failed = torch.linalg.cholesky_ex(metric)
+    if not failed:
+        return lower, True
+    values, vectors = torch.linalg.eigh(metric)
+    kept = values > LINEAR_DEP_THR
+    return (vectors[:, kept] / values[kept].sqrt()).T, False
