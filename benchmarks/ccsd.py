@@ -73,8 +73,8 @@ def run(quick: bool) -> str:
     rows = [(name, f"{total:.2f}", f"{total / ours:.2f}") for name, total in totals.items()]
     return "\n\n".join(
         [
-            f"{len(listed)} contractions at o = 10 and v = 60 in float64, each the best of 4 calls and weighted by "
-            "how often PySCF calls it. NumPy has `optimize=True`. The target is to be ahead of all.",
+            f"{len(listed)} contractions at o = 10 and v = 60 in float64, each the best of 4 calls "
+            "and weighted by how often PySCF calls it. NumPy has `optimize=True`. The target is to lead.",
             table(("", "Seconds", "Time over trntensor's"), rows),
             bar_plot(
                 "ccsd",

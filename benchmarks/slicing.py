@@ -83,11 +83,12 @@ def run(quick: bool) -> str:
     )
     return "\n\n".join(
         [
-            f"`abc,ade,bdf,cef->` with every extent {extent}, in float64, under a limit of {format_bytes(limit)}. "
+            f"`abc,ade,bdf,cef->` with every extent {extent}, in float64, under {format_bytes(limit)}. "
             f"Unsliced it takes {seconds['whole']:.1f} s.",
             table(("", "Measured", "Target"), measured),
-            "Planned FLOPs under that limit, over the unsliced FLOPs. cotengra starts from the same path and runs "
-            "`slice_and_reconfigure`. Its bound is on the largest tensor alone, and ours on all that are live.",
+            "Planned FLOPs under that limit, over the unsliced FLOPs. cotengra starts from the same path and "
+            "runs `slice_and_reconfigure`. Its bound is on the largest tensor alone, and ours on all that are "
+            "live.",
             table(header, [(name, *overheads(terms, bond, limit)) for name, terms, bond in networks]),
         ]
     )

@@ -64,8 +64,8 @@ def run(quick: bool) -> str:
     )
     return "\n\n".join(
         [
-            "Geometric means over the 24 cases, in float64, each the best of 6 calls. The bare GEMM is `torch.mm` "
-            "of the same m, n and k into a ready buffer, and NumPy has `optimize=True`.",
+            "Geometric means over the 24 cases, in float64, each the best of 6 calls. The bare GEMM is "
+            "`torch.mm` of the same m, n and k into a ready buffer, and NumPy has `optimize=True`.",
             table(("", "Time over a bare GEMM's", "trntensor's speed-up", "Target"), rows),
             f"The case nearest to torch is `{case}`, at {worst:.2f} times its time (target: at most 1.25).",
             plot,

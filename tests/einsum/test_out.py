@@ -129,3 +129,22 @@ def test_nothing_holds_on_to_the_operands(options):
         assert [reference() is None for reference in alive] == [True, True]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("size", [4, 160])
+def test_a_repeated_update_checks_out_again(kind, size):
+    a = square(size)
+    for alpha, beta in ((1, 0), (2, 1), (-0.5, 3)):
+        out = kind(np.ones((size, size)))
+        assert einsum("ij,jk", kind(a), kind(a), alpha=alpha, beta=beta, out=out) is out
+        np.testing.assert_array_equal(out, alpha * a @ a + beta)
+        np.testing.assert_array_equal(einsum("ij,jk", kind(a), kind(a), alpha=alpha), alpha * a @ a)
+        assert np.asarray(einsum("ij,jk->ki", kind(a), kind(a), alpha=alpha, order="C")).flags.c_contiguous
+    held = kind(a.copy())
+    np.testing.assert_array_equal(einsum("ij,jk", held, held, out=held), a @ a)
+    with pytest.raises(EinsumError, match="broadcast"):
+        einsum(
+            "ij,jk", kind(a), kind(a), out=kind(np.lib.stride_tricks.as_strided(a[0].copy(), a.shape, (0, 8)))
+        )
+    with pytest.raises(EinsumError, match="not given"):
+        einsum("ij,jk", kind(a), kind(a), alpha=2, beta=1)

@@ -63,9 +63,9 @@ _uses_kernels._dynamo_marked_constant = _torch_dtype._dynamo_marked_constant = T
 
 def in_graph(subscripts: Any, operands: Sequence[Any], optimize: Any, dtype: Any) -> Tensor | None:
     """Put a call with no other options into the graph being traced, if it can go there."""
-    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+    if len(operands) == 1 and isinstance(operands[0], (list, tuple)):  # Dynamo 2.9 cannot trace `|`
         operands = operands[0]
-    if not isinstance(subscripts, str) or not isinstance(optimize, str | bool) or _uses_kernels():
+    if not isinstance(subscripts, str) or not isinstance(optimize, (str, bool)) or _uses_kernels():
         return None
     if not operands or not all(isinstance(operand, Tensor) for operand in operands):
         return None

@@ -11,9 +11,11 @@ from torch.overrides import handle_torch_function
 from trntensor.contract.arguments import Options, split_arguments
 from trntensor.contract.call import perform, prepare
 from trntensor.contract.compiled import in_graph
-from trntensor.contract.shortcut import make_shortcut
+from trntensor.contract.shortcut import shortcut, updating_shortcut
 from trntensor.nki.backend import get_backend
 from trntensor.plan.cache import add_shortcut, clock, shortcuts
+
+_REALS = (int, float)
 
 
 def einsum(
@@ -53,42 +55,45 @@ def einsum(
         BackendError: The backend cannot do the work without narrowing it.
     """
     is_plain = (
-        out is None
-        and memory_limit is None
+        memory_limit is None
         and unroll is None
-        and order is None
         and casting is None
         and distributed is False
         and checkpoint is False
         and precision == "fast"
-        and type(beta) is int
-        and not beta
+        and type(alpha) in _REALS
+        and type(beta) in _REALS
+        and (out is not None or not beta)
+        and args
     )
     key = None
     if is_dynamo_compiling():
-        if is_plain and args and isinstance(alpha, int | float):
+        if is_plain and out is None and order is None:
             result = in_graph(args[0], args[1:], optimize, dtype)
             if result is not None and (alpha == 1 or result.is_floating_point() or result.is_complex()):
                 return result if alpha == 1 else result * alpha
     elif (
         is_plain
         and dtype is None
-        and type(alpha) is int
-        and alpha == 1
+        and (order is None or order == "C")
         and (optimize == "auto" or optimize is True)
-        and args
-        and type(args[0]) is str
         and not (_is_any_autocast_enabled() or _has_torch_function(args))
     ):
-        operands = args[1:]
+        subscripts, operands = (args[0], args[1:]) if type(args[0]) is str else split_arguments(args)
+        updates = out is not None or order is not None or alpha != 1
         try:
-            key = (args[0], get_backend(), *[(type(x), x.shape, x.dtype, x.device) for x in operands])
+            key = (subscripts, get_backend(), *[(type(x), x.shape, x.dtype, x.device) for x in operands])
+            if updates:
+                key = (*key, order, out if out is None else (type(out), out.shape, out.dtype, out.device))
             found = shortcuts.get(key)
         except (AttributeError, TypeError, RuntimeError):  # a scalar or a list; a symbolic or nested shape
             key = found = None
         if found is not None:
-            found[0].used = next(clock)
-            return found[1](*operands)
+            result = found[1](operands, alpha, beta, out) if updates else found[1](*operands)
+            if result is not None:
+                found[0].used = next(clock)
+                return result
+            key = None
 
     options = {
         "alpha": alpha,
@@ -116,6 +121,8 @@ def _general(args: tuple[Any, ...], given: dict[str, Any], key: Any) -> Any:
     call = prepare(subscripts, operands, Options.read(**given), *update)
     result = perform(call)
     is_as_given = len(call.operands) == len(operands) and all(map(is_, call.operands, operands))
-    if key is not None and is_as_given and (shortcut := make_shortcut(call)) is not None:
-        add_shortcut(key, call.entry, shortcut)
+    if key is not None and is_as_given:
+        updates = call.out is not None or call.order is not None or call.alpha != 1
+        if (function := (updating_shortcut if updates else shortcut)(call)) is not None:
+            add_shortcut(key, call.entry, function)
     return result

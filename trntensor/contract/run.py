@@ -48,6 +48,8 @@ def exact_dtypes(device: torch.device) -> Iterator[None]:
 
 def cast(job: Job, tensor: Tensor) -> Tensor:
     """Bring an operand, or a slice of one, to where and what the executor works in."""
+    if job.kind == "device" and job.work == job.dtype:
+        return tensor  # that executor casts, and uploads a shared operand's cast once
     if tensor.dtype != job.work:
         if job.kind == "precise" and is_resident(tensor) and not isinstance(tensor, Split):
             tensor = tensor.cpu()  # the device cannot widen it
