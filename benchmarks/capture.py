@@ -76,8 +76,8 @@ def run(quick: bool) -> str:
     return (
         f"Measured in float64 on {torch.get_num_threads()} threads: the best of interleaved warm calls, with "
         f"results checked against eager torch.\n\n{table(header, rows)}\n\n"
-        f"The first call of the MP2 energy, in a fresh process, raises the resident set by {grown / 1e6:.0f} MB "
-        f"(target: under 150). T alone would take {whole / 1e6:,.0f} MB."
+        f"The first call of the MP2 energy, in a fresh process, raises the resident set by "
+        f"{grown / 1e6:.0f} MB (target: under 150). T alone would take {whole / 1e6:,.0f} MB."
     )
 
 

@@ -51,9 +51,9 @@ def run(quick: bool) -> str:
         "Most instructions",
     ]
     return (
-        "Modelled on trn2 with lnc=2, in float32 on resident operands, with launches and layout passes. Unfused is "
-        f"the same function without `capture`.\n\n{table(header, rows)}\n\n"
+        "Modelled on trn2 with lnc=2, in float32 on resident operands, with launches and layout passes. "
+        f"Unfused is the same function without `capture`.\n\n{table(header, rows)}\n\n"
         f"The captured MP2 energy takes {fused.seconds / written.seconds:.2f} times as long as `mp2_energy` "
-        f"({written.seconds * 1e3:.2f} ms), which does half the products (target: at most 2.5). One layout pass "
-        f"over B apart, its HBM writes are {share:.6%} of T's size (target: under 1%)."
+        f"({written.seconds * 1e3:.2f} ms), which does half the products (target: at most 2.5). One layout "
+        f"pass over B apart, its HBM writes are {share:.6%} of T's size (target: under 1%)."
     )

@@ -1,4 +1,4 @@
-"""The pipelines on which `capture` is measured. Each takes the einsum to call, so that torch's is the peer."""
+"""The pipelines on which `capture` is measured. Each takes the einsum to call: ours or torch's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ import weakref
 from collections import namedtuple
 
 import numpy as np
+import opt_einsum
 import pytest
 import torch
 from torch.nn import functional
@@ -117,6 +118,8 @@ FUNCTIONS = [
     lambda x, y: trntensor.multi_einsum(("ij,jk->ik", x, y), ("ij,ij->", x, y)),
     lambda x, y: trntensor.mp2_energy(einsum("ia,aP->iaP", x, y), -1 - x[0].abs(), y[0].abs()) * 2,
     lambda x, y: trntensor.ao_to_mo_transform(einsum("mn,nP->mnP", x, y), x[:, :1], x[:, 1:]) + 1,
+    lambda x, y: (x.norm(), x.norm(dim=0), x.norm(1), torch.linalg.norm(x), torch.linalg.norm(x, ord=2)),
+    lambda x, y: (opt_einsum.contract("ij,kj,kl", x, y, x), torch.tensordot(x, y, ([1, 0], [0, 1]))),
     lambda x, y: (x[:0] @ y, x[:, :0] @ y[:0], x[:0].sum()),
     lambda x, y: (torch.complex(x, y).conj() * torch.complex(y, x)).sum().real + (x * 1j).abs(),
     lambda x, y: (x[x > 0].sum(), x[y > 0] * 2, torch.unique(x.round())),

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import itertools
 import os
 import random
 import types
@@ -24,7 +25,7 @@ def recordings(captured):
 
 
 def test_each_kind_of_argument_records_once():
-    seen, tally, count = [], {"calls": 0}, 0
+    seen, tally, count, ticks = [], {"calls": 0}, 0, itertools.count()
 
     def plain(x, y, scale=1):
         return x * scale + (1 if x is y else y)
@@ -35,6 +36,7 @@ def test_each_kind_of_argument_records_once():
         seen.append(tuple(x.shape))
         tally["calls"] += 1
         count += 1
+        next(ticks)
         return plain(x, y, scale)
 
     whole = X.long()
@@ -124,7 +126,8 @@ def cases(monkeypatch):
     yield lambda x: x * SCALE, set_global
     yield lambda x: helper(x), set_global
     yield functools.partial(helper), set_global
-    yield lambda x, inner=capture(helper): inner(x), set_global
+    inner = capture(helper)
+    yield lambda x, inner=inner: inner(x), set_global
     yield torch.no_grad()(helper), set_global
     yield lambda x: x * sum(table["a"]), lambda: table["a"].append(1.0)
     yield lambda x: x * table["t"], lambda: table.update(t=torch.zeros(4))
@@ -183,7 +186,13 @@ def test_a_function_that_changes_what_it_reads_runs_every_time():
         return x * step
 
     assert [float(stepped(X)[0]) for _ in range(3)] == [1, 2, 3]
-    for draw in (lambda: generator.random(), lambda: random.random(), lambda: np.random.rand()):
+    numbers = iter(range(3))
+    for draw in (
+        lambda: next(numbers),
+        lambda: generator.random(),
+        lambda: random.random(),
+        lambda: np.random.rand(),
+    ):
         noisy = capture(lambda x, draw: x * draw())
         assert len({float(noisy(X, draw)[0]) for _ in range(3)}) == 3
 

@@ -5,29 +5,22 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from trntensor.fusion.arguments import Arguments, as_array, is_recording
 from trntensor.fusion.cuda_graph import GraphReplay, suits_a_graph
 from trntensor.fusion.explain import Explanation, explain_schedule
 from trntensor.fusion.guards import Guards, shared_random_state
 from trntensor.fusion.inference import is_ordinary, is_transformed
 from trntensor.fusion.recorder import ARGUMENT, Recorder
-from trntensor.fusion.refusals import CaptureError, CaptureWarning, Reshaped, Unrecordable
+from trntensor.fusion.refusals import CaptureWarning, Reshaped, Unrecordable
 from trntensor.fusion.schedule import Schedule
-from trntensor.fusion.standins import StandIn
-from trntensor.fusion.structure import Builder, Outline, builder, classes_in, flatten, objects_in
-from trntensor.nki import profiling
-from trntensor.nki.backend import get_backend
-from trntensor.runtime.operands import NUMPY_DTYPES, as_tensor
-
-_recording: ContextVar[bool] = ContextVar("trntensor_recording", default=False)
+from trntensor.fusion.structure import Builder, builder, classes_in, flatten, objects_in
 
 
 @dataclass(frozen=True)
@@ -46,57 +39,6 @@ class _Entry:
     used: int = 0
 
 
-@dataclass(slots=True)
-class _Arguments:
-    outline: Outline
-    tensors: list[Tensor]  # each once
-    positions: tuple[int, ...] | None  # in `tensors` of each leaf of the outline, if any comes twice
-    arrays: int  # how many of `tensors` came as NumPy arrays
-
-    @staticmethod
-    def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Arguments":
-        leaves: list[Any] = []
-        outline = flatten(args, leaves), flatten(kwargs, leaves) if kwargs else ("mapping", dict)
-        positions = None
-        if len(set(map(id, leaves))) != len(leaves):
-            distinct = {id(leaf): leaf for leaf in leaves}
-            positions = tuple(map(list(distinct).index, map(id, leaves)))
-            leaves = list(distinct.values())
-        arrays = 0
-        if set(map(type, leaves)) != {Tensor}:
-            if any(isinstance(leaf, np.ndarray) and np.ma.is_masked(leaf) for leaf in leaves):
-                raise CaptureError(
-                    "an argument has masked entries, which tensors cannot have: pass its .filled()"
-                )
-            arrays = sum(isinstance(leaf, np.ndarray) for leaf in leaves)
-            leaves = [leaf.escaped() if _has_escaped(leaf) else as_tensor(leaf) for leaf in leaves]
-        return _Arguments(("sequence", tuple, *outline), leaves, positions, arrays)
-
-    @property
-    def are_arrays(self) -> bool:
-        return 0 < self.arrays == len(self.tensors)
-
-    def around(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments as they were given, with these tensors in the place of theirs."""
-        leaves = tensors if self.positions is None else [tensors[position] for position in self.positions]
-        return builder(self.outline)(leaves)
-
-    def key(self) -> Hashable:
-        """Everything about a call, but the function's own state, that could change what is recorded."""
-        report = profiling.active()
-        return (
-            self.outline,
-            self.positions,
-            self.are_arrays,
-            get_backend(),
-            None if report is None else (report.target.name, report.lnc),
-            torch.is_grad_enabled(),
-            torch.get_default_dtype(),
-            torch._C._len_torch_function_stack() and torch.get_default_device(),
-            *[(type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in self.tensors],
-        )
-
-
 class Captured:
     """A function whose first call with each kind of arguments is recorded, and whose later calls replay."""
 
@@ -111,25 +53,23 @@ class Captured:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._function(*args, **kwargs)
-        arguments = _Arguments.of(args, kwargs)
-        if _why_not(arguments) is None:
-            key = arguments.key()
-            for _ in range(2):
-                replay = self._look_up(key, arguments).replay
-                if replay is None:
-                    break
-                try:
-                    results = replay.run(arguments.tensors + replay.closed_over)
-                except Reshaped:
-                    self._entries.pop(key, None)
-                    continue
-                return replay.build([*map(_as_array, results)] if arguments.are_arrays else results)
+        arguments = Arguments.of(args, kwargs)
+        for _ in range(2):
+            replay = self._look_up(arguments).replay
+            if replay is None:
+                break
+            try:
+                results = replay.run(arguments.tensors + replay.closed_over)
+            except Reshaped:
+                self._entries.pop(arguments.key(), None)
+                continue
+            return replay.build([*map(as_array, results)] if arguments.are_arrays else results)
         if not arguments.arrays:
             return self._function(*args, **kwargs)
         args, kwargs = arguments.around(arguments.tensors)
         leaves: list[Any] = []
         build = builder(flatten(self._function(*args, **kwargs), leaves))
-        return build([*map(_as_array, leaves)] if arguments.are_arrays and not _recording.get() else leaves)
+        return build([*map(as_array, leaves)] if arguments.are_arrays and not is_recording.get() else leaves)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Bound(self, instance)
@@ -142,16 +82,14 @@ class Captured:
             return name
         return Captured, (self._function, self._maxsize)
 
-    def explain(self, /, *args: Any, show_source: bool = False, **kwargs: Any) -> Explanation:
+    def explain(self, /, *args: Any, source: bool = False, **kwargs: Any) -> Explanation:
         """Print and return the regions, executors and peak bytes of a call, which is recorded but not run."""
-        arguments = _Arguments.of(args, kwargs)
-        reason = _why_not(arguments)
-        entry = _Entry(None, reason) if reason else self._look_up(arguments.key(), arguments)
+        entry = self._look_up(Arguments.of(args, kwargs))
         name = getattr(self._function, "__name__", type(self._function).__name__)
         if entry.replay is None:
             explanation = Explanation(f"{name} runs as written, with no regions, because {entry.reason}")
         else:
-            explanation = explain_schedule(name, entry.replay.schedule, show_source)
+            explanation = explain_schedule(name, entry.replay.schedule, source)
         print(explanation)
         return explanation
 
@@ -170,10 +108,17 @@ class Captured:
             self._entries.clear()
             self._hits = self._misses = 0
 
-    def _look_up(self, key: Hashable, arguments: _Arguments) -> _Entry:
+    def _look_up(self, arguments: Arguments) -> _Entry:
+        if is_recording.get():
+            return _Entry(None, "it is part of another recording")
+        if is_transformed():
+            return _Entry(None, "autocast, forward-mode gradients or a transform of torch.func is in force")
+        key = arguments.key()
         entry = self._valid_entry(key)
         if entry is not None:
             return entry
+        if not all(map(is_ordinary, arguments.tensors)):
+            return _Entry(None, "an argument is sparse, nested or of a tensor subclass")
         with self._lock:
             entry = self._valid_entry(key)  # another thread may have recorded it meanwhile
             if entry is not None:
@@ -232,22 +177,7 @@ def capture(function: Callable[..., Any] | None = None, /, *, maxsize: int = 64)
     return Captured(function, maxsize)
 
 
-def _has_escaped(leaf: object) -> bool:
-    return isinstance(leaf, StandIn) and not _recording.get()
-
-
-def _why_not(arguments: _Arguments) -> str | None:
-    """Why this call must reach the function itself, whatever the function does."""
-    if _recording.get():
-        return "it is part of another recording"
-    if is_transformed():
-        return "autocast, forward-mode gradients or a transform of torch.func is in force"
-    if not all(map(is_ordinary, arguments.tensors)):
-        return "an argument is sparse, nested or of a tensor subclass"
-    return None
-
-
-def _record(function: Callable[..., Any], arguments: _Arguments) -> tuple[_Replay, bool]:
+def _record(function: Callable[..., Any], arguments: Arguments) -> tuple[_Replay, bool]:
     """Record one call, and say whether another would do the same."""
     guards = Guards([function, *objects_in(arguments.outline), *classes_in(arguments.outline)])
     random_state = shared_random_state()
@@ -256,14 +186,14 @@ def _record(function: Callable[..., Any], arguments: _Arguments) -> tuple[_Repla
     args, kwargs = arguments.around(stand_ins)
     given: list[Any] = []
     flatten((args, kwargs), given)
-    token = _recording.set(True)
+    token = is_recording.set(True)
     try:
         with recorder.watcher, recorder:
             result = function(*args, **kwargs)
     except Reshaped as error:
         raise Unrecordable(f"the shape that `{error}` gives changes from one run to the next") from None
     finally:
-        _recording.reset(token)
+        is_recording.reset(token)
         if recorder.failure is not None and recorder.failure is not sys.exception():
             raise recorder.failure
     left: list[Any] = []
@@ -283,15 +213,3 @@ def _record(function: Callable[..., Any], arguments: _Arguments) -> tuple[_Repla
     run = GraphReplay(schedule).run if suits_a_graph(schedule) else schedule.run
     replay = _Replay(schedule, run, closed_over, guards, builder(outline))
     return replay, guards.hold() and shared_random_state() == random_state
-
-
-def _as_array(result: Any) -> Any:
-    """A result for a caller who gave NumPy arrays, unless an array could not hold all that it is."""
-    if (
-        not isinstance(result, Tensor)
-        or result.requires_grad
-        or not result.is_cpu
-        or result.dtype not in NUMPY_DTYPES
-    ):
-        return result
-    return result.numpy(force=True)[()]

@@ -73,7 +73,7 @@ class GraphReplay:
         self.graph, self._inputs, self._outputs = graph, copies, outputs
 
     def _run_without_waiting(self, inputs: Sequence[Tensor]) -> None:
-        """Raise if a step waits for the GPU. Finding that out while capturing would spoil torch's generator."""
+        """Raise if a step waits for the GPU: a capture that fails leaves torch's generator unusable."""
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode")

@@ -18,7 +18,6 @@ from trntensor.nki import sdk, targets
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.device import current_device
 from trntensor.nki.launch import KERNEL_DTYPES, Device, dtype_name, inverse, untracked
-from trntensor.nki.targets import MAX_TENSOR_BYTES
 from trntensor.nki.tiling import pieces
 from trntensor.plan.limits import format_bytes
 from trntensor.plan.records import CONTRACT, Equation, Program, Step
@@ -56,9 +55,10 @@ class DeviceRegion:
         instructions = max(draft.instructions(draft.trips) for draft in drafts)
         sbuf_bytes = max(draft.writer.sbuf_bytes() for draft in drafts)
         passes = "".join(f", a layout pass over v{value}" for value, _ in sorted(self._repacked))
+        names = " and ".join(kernel.name for kernel in self.kernels)
         return (
-            f"{len(self._corners)} launch(es) of kernel {' and '.join(kernel.name for kernel in self.kernels)}, "
-            f"at most {instructions:,} instructions a core and {format_bytes(sbuf_bytes)} of SBUF a partition{passes}"
+            f"{len(self._corners)} launch(es) of kernel {names}, at most {instructions:,} instructions "
+            f"a core and {format_bytes(sbuf_bytes)} of SBUF a partition{passes}"
         )
 
     def launch(self, inputs: Sequence[Tensor]) -> list[Tensor]:

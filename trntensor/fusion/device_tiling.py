@@ -109,7 +109,7 @@ class DeviceTiler:
         return seconds
 
     def _shapes(self, region: Region, summed: Counter[int | None]) -> Iterator[tuple[Layout, Shape]]:
-        """Tiles that are long in two loops, or in three if a root is a matrix product, and 1 in the others."""
+        """Tiles that are long in two loops, or three if a root is a matrix product, and 1 in the rest."""
         extents = region.extents
         loops = sorted(
             (loop for loop, extent in enumerate(extents) if extent > 1),
@@ -136,7 +136,7 @@ class DeviceTiler:
         draft = Draft(self.recording, tiling, layout, tiling.region.extents, self.target, self.lnc)
         needed, room = draft.writer.sbuf_bytes(), self.target.sbuf_bytes
         if needed > _FULL * room:
-            sizes = f"{format_bytes(needed)} of SBUF in each partition, and {self.target.name} has {format_bytes(room)}"
+            sizes = f"{format_bytes(needed)} of SBUF in each partition, of {format_bytes(room)}"
             raise _TooLarge(f"its smallest tiles would need {sizes}", needed / room)
         spans = self._spans(tiling, draft)
         launches = prod(

@@ -38,9 +38,8 @@ def explain_schedule(name: str, schedule: Schedule, show_source: bool) -> Explan
     }
     peak_bytes = _peak_bytes(schedule)
     steps = sum(not recording.is_view(value) for value in recording.computed)
-    lines = [
-        f"{name}: {_many(steps, 'step')}, {_many(len(fused), 'fused region')}, peak {format_bytes(peak_bytes)} ({peak_bytes:,} bytes)"
-    ]
+    peak = f"peak {format_bytes(peak_bytes)} ({peak_bytes:,} bytes)"
+    lines = [f"{name}: {_many(steps, 'step')}, {_many(len(fused), 'fused region')}, {peak}"]
     lines += [f"input v{value}: {_kind(recording, value)}" for value in range(recording.computed.start)]
     for action in schedule.actions:
         value = action.writes[0] % count
@@ -52,7 +51,7 @@ def explain_schedule(name: str, schedule: Schedule, show_source: bool) -> Explan
             why = ", as it needs gradients" if recording.facts[value].requires_grad else ""
             lines.append(f"unfused, executor {action.executor}{why}: {_describe_step(recording, value)}")
     cuts = [
-        f"cut at v{value} ({recording.facts[value].line}, {format_bytes(recording.size_bytes(value))}): {reason}"
+        f"cut at v{value} ({_kind(recording, value)} at {recording.facts[value].line}): {reason}"
         for value, reason in sorted(schedule.cuts.items())
     ]
     lines += [

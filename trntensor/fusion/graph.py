@@ -64,7 +64,7 @@ def shaped(shape: Sequence[int]) -> Equation:
 
 
 class Graph:
-    """A recording in progress. Inputs may arrive at any time, so values are renumbered when it is finished."""
+    """A recording in progress. Inputs may arrive at any time, so values are renumbered at the end."""
 
     def __init__(self) -> None:
         self.steps: list[Step | None] = []  # None for an input
@@ -128,7 +128,7 @@ class Graph:
 
 
 def _canonical(step: Step) -> tuple[Hashable, tuple[int, ...]]:
-    """A key shared by contractions that differ only in the order of their operands or output; and that order."""
+    """A key shared by contractions that differ only in order of operands or output, and the output."""
     equation = step.equation
     if step.op != CONTRACT:
         # 2 == 2.0 and 0.0 == -0.0, and yet they give different results.

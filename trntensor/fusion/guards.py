@@ -7,13 +7,14 @@ the attributes that it names on any object, and all the items of containers.
 import array
 import functools
 import hashlib
+import io
 import os
 import pickle
 import random
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from operator import is_
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -136,6 +137,8 @@ class Guards:
             self._note(lambda: _numpy_state(item))
         elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
             self._note(item.getstate)
+        elif isinstance(item, Iterator | random.SystemRandom) and not isinstance(item, io.IOBase):
+            self._checks.append(lambda: False)  # nothing tells what it will give next
         elif isinstance(item, ContextVar):
             self._note_items(lambda: [item.get(None)])
 
@@ -216,7 +219,7 @@ class Guards:
 
 
 def shared_random_state() -> object:
-    """The state of Python's and NumPy's own generators. A recording that moved them holds numbers drawn once."""
+    """The state of Python's and NumPy's generators. A recording that moved it is good for one call."""
     return random.getstate(), _numpy_state(np.random)
 
 

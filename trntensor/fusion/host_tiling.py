@@ -42,33 +42,33 @@ class HostTiler:
         return nbytes * _FRESH_BYTE
 
     def tile(self, region: Region) -> Tiling:
-        """Halve one loop at a time, always the one that costs least, and take the best tiling on the way."""
         nodes_of = cache(lambda cut: expand(self.recording, region, cut))
 
-        def tiled(sizes: Shape, order: Sequence[int] = ()) -> Tiling:
+        @cache
+        def tiled(sizes: Shape, order: tuple[int, ...] = (), in_cache: bool = False) -> Tiling:
             cut = frozenset(loop for loop, size in enumerate(sizes) if size < region.extents[loop])
-            order = tuple(order or sorted(cut))
-            nodes = nodes_of(cut)
-            return Tiling(region, nodes, sizes, order, self._seconds(nodes, region.extents, sizes, order))
+            order, nodes = order or tuple(sorted(cut)), nodes_of(cut)
+            return Tiling(
+                region, nodes, sizes, order, self._seconds(nodes, region.extents, sizes, order, in_cache)
+            )
 
         def total(tiling: Tiling) -> float:
             return sum(tiling.seconds)
 
-        current, best = tiled(region.extents), None
-        while (
-            self._largest_tile(current.nodes, current.sizes) > SMALL_BYTES // 8
-            and max(current.sizes, default=1) > 1
-        ):
-            sizes = current.sizes
+        # Halve one loop at a time: the one that would cost least if tiles of any size stayed in cache.
+        # Every tiling met on the way is a candidate, at its real cost.
+        sizes, candidates = region.extents, []
+        while max(sizes, default=1) > 1 and self._largest_tile(tiled(sizes).nodes, sizes) > SMALL_BYTES // 8:
             halves = [
                 (*sizes[:loop], _halve(region.extents[loop], size), *sizes[loop + 1 :])
                 for loop, size in enumerate(sizes)
                 if size > 1
             ]
-            current = min(map(tiled, halves), key=total)
-            best = current if best is None else min(best, current, key=total)
-        if best is None:
+            candidates += halves
+            sizes = min(halves, key=lambda half: total(tiled(half, (), True)))
+        if not candidates:
             raise Unfit("its readers have no index along which to cut it")
+        best = min(map(tiled, candidates), key=total)
         if len(best.order) <= 3:
             best = min((tiled(best.sizes, order) for order in permutations(best.order)), key=total)
         inner = region.members - {root.value for root in region.roots}
@@ -85,7 +85,9 @@ class HostTiler:
     def _largest_tile(self, nodes: Nodes, sizes: Shape) -> int:
         return max(self._tile_bytes(node, sizes) for node in nodes.all if node.step.op not in (LOAD, VIEW))
 
-    def _seconds(self, nodes: Nodes, extents: Shape, sizes: Shape, order: Sequence[int]) -> tuple[float, ...]:
+    def _seconds(
+        self, nodes: Nodes, extents: Shape, sizes: Shape, order: Sequence[int], in_cache: bool
+    ) -> tuple[float, ...]:
         tile_bytes = [self._tile_bytes(node, sizes) for node in nodes.all]
         largest = max(
             (
@@ -94,7 +96,9 @@ class HostTiler:
                 if node.step.op not in (LOAD, VIEW)
             ),
         )
-        streamed = next((seconds for most, seconds in _STREAMED_BYTE if largest <= most), _MEMORY_BYTE)
+        streamed = next(
+            (seconds for most, seconds in _STREAMED_BYTE if in_cache or largest <= most), _MEMORY_BYTE
+        )
         seconds = []
         for number, node in enumerate(nodes.all):
             step, size = node.step, tile_bytes[number]
@@ -113,7 +117,7 @@ class HostTiler:
                 each += self._strided_seconds(node, sizes, size) + (
                     3 * size * streamed if node.summed_loops else 0
                 )
-            elif step.op not in (LOAD, VIEW) and size > MAX_TILE_BYTES:
+            elif step.op not in (LOAD, VIEW) and size > MAX_TILE_BYTES and not in_cache:
                 each += size * _FRESH_BYTE * (size / MAX_TILE_BYTES) ** 0.5
             # The last tile of a loop may be short.
             filled = prod(
@@ -132,8 +136,8 @@ class HostTiler:
             run_bytes *= shape[axis] if label is None else sizes[label]
             if label is not None:
                 break
-        in_cache = self.recording.size_bytes(node.value) <= SMALL_BYTES
-        return 0 if in_cache else tile_bytes * _MEMORY_BYTE / 2 * (1 + _RUN_BYTES / run_bytes)
+        is_small = self.recording.size_bytes(node.value) <= SMALL_BYTES
+        return 0 if is_small else tile_bytes * _MEMORY_BYTE / 2 * (1 + _RUN_BYTES / run_bytes)
 
 
 def _halve(extent: int, size: int) -> int:

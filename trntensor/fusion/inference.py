@@ -1,4 +1,4 @@
-"""Learning what an unfused call will give: from meta tensors if torch can tell, and otherwise by running it."""
+"""Learning what an unfused call will give: from meta tensors if possible, and else by running it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -23,7 +23,7 @@ from trntensor.fusion.standins import StandIn
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.launch import KERNEL_DTYPES, inverse
 from trntensor.plan.build import build_program
-from trntensor.plan.parse import parse
+from trntensor.plan.parse import Terms, parse
 from trntensor.plan.records import CONTRACT, Equation, Step
 
 
@@ -241,6 +241,18 @@ def _mean(emit: Emit, input: Any, dim: Any = None, keepdim: bool = False) -> Sta
     return _elementwise("div", emit, total, input.meta.numel() // total.meta.numel())
 
 
+def _norm(emit: Emit, input: Any, *, dim: Any = None, keepdim: bool = False, **options: Any) -> StandIn:
+    """The default norm, the root of a sum of squares, when it is asked for by keywords alone."""
+    (meta,) = _metas(input)
+    _require(
+        all(option is None or (name == "p" and option in ("fro", 2)) for name, option in options.items())
+    )
+    # The gradient of a norm at 0 is 0, and that of a root is not finite.
+    _require(meta.dtype in (torch.float32, torch.float64) and not input.facts.requires_grad)
+    _require(type(dim) is int or dim is None)
+    return _elementwise("sqrt", emit, _sum(emit, _elementwise("square", emit, input), dim, keepdim))
+
+
 def _contract(emit: Emit, subscripts: Any, operands: Sequence[Any], optimize: Any = "auto") -> StandIn:
     metas = _metas(*operands)
     _require(metas and all(meta.dtype == metas[0].dtype for meta in metas))
@@ -307,6 +319,23 @@ def _outer(emit: Emit, input: Any, vec2: Any) -> StandIn:
     return _contract(emit, "m,n->mn", [input, vec2])
 
 
+def _tensordot(emit: Emit, a: Any, b: Any, dims: Any = 2, out: Any = None) -> StandIn:
+    left, right = _metas(a, b)
+    _require(out is None and _is_plain_index(dims))
+    if type(dims) is int:
+        _require(0 <= dims <= min(left.ndim, right.ndim))
+        dims = range(left.ndim - dims, left.ndim), range(dims)
+    _require(
+        len(dims) == 2 and all(isinstance(axes, Sequence) and len(set(axes)) == len(dims[0]) for axes in dims)
+    )
+    _require(
+        all(axis in range(meta.ndim) for axes, meta in zip(dims, (left, right), strict=True) for axis in axes)
+    )
+    paired = dict(zip(dims[1], dims[0], strict=True))
+    terms = tuple(range(left.ndim)), tuple(paired.get(axis, left.ndim + axis) for axis in range(right.ndim))
+    return _contract(emit, Terms(terms, tuple(i for term in terms for i in term if i not in dims[0])), [a, b])
+
+
 def _linear(emit: Emit, input: Any, weight: Any, bias: Any = None) -> StandIn:
     _require(_metas(weight)[0].ndim == 2)
     product = _matmul(emit, input, _view(torch.t, emit, weight))
@@ -333,8 +362,22 @@ def _by_name() -> dict[str, Rule]:
     rules |= {op: partial(_binary, op) for op in ("mul", "div")}
     for name, ranks in {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}.items():
         rules[name] = partial(_matmul_of_rank, ranks)
-    rules |= {"pow": _power, "relu": _relu, "sum": _sum, "mean": _mean, "to": _cast, "__getitem__": _index}
-    rules |= {"matmul": _matmul, "outer": _outer, "addmm": _addmm, "einsum": _torch_einsum}
+    rules |= {
+        "pow": _power,
+        "relu": _relu,
+        "sum": _sum,
+        "mean": _mean,
+        "norm": _norm,
+        "to": _cast,
+        "__getitem__": _index,
+    }
+    rules |= {
+        "matmul": _matmul,
+        "outer": _outer,
+        "tensordot": _tensordot,
+        "addmm": _addmm,
+        "einsum": _torch_einsum,
+    }
     rules |= {"__rsub__": partial(_reflected, "sub"), "__rtruediv__": partial(_reflected, "div")}
     rules["double"] = lambda emit, input: _cast(emit, input, torch.float64)
     rules["float"] = lambda emit, input: _cast(emit, input, torch.float32)
@@ -352,6 +395,7 @@ def _by_name() -> dict[str, Rule]:
 
 def _tables() -> tuple[dict[Any, Rule], dict[Any, Rule]]:
     rules: dict[Any, Rule] = {einsum: _einsum, functional.relu: _relu, functional.linear: _linear}
+    rules |= {torch.linalg.norm: _norm, torch.linalg.vector_norm: _norm}
     in_place = {}
     for name, rule in _by_name().items():
         rules |= {

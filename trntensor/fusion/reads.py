@@ -9,7 +9,6 @@ from types import CodeType
 _LOADS_VARIABLE = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _LOADS_CONSTANT = ("LOAD_CONST", "LOAD_SMALL_INT")
-_COLLECTS = ("append", "add", "extend")
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,13 @@ def _keeps_tally(instructions: Sequence[dis.Instruction], position: int) -> bool
         return stores is not None and stores.argval == name and stores.opname != "STORE_FAST"
     if ops[1:3] == ["COPY", "COPY"] and ops[0] in _LOADS_CONSTANT:
         return adds_a_constant(4)
-    if ops and ops[0] in _LOADS_ATTRIBUTE and rest[0].argval in _COLLECTS:
-        # Other objects have such methods too; `total.add(x)` on a tensor is told by the use of its result.
+    if position and instructions[position - 1].argval == "next":
+        return [op for op in ops[:3] if op != "PRECALL"][:2] == ["CALL", "POP_TOP"]
+    if not ops or ops[0] not in _LOADS_ATTRIBUTE:
+        return False
+    if rest[0].argval == "add":  # a set's, if the result is dropped; a tensor has one too
         span = rest[0].positions
         for each, following in zip(rest, ops[1:], strict=False):
             if each.opname == "CALL" and span and each.positions and each.positions[::2] == span[::2]:
                 return following == "POP_TOP"
-    return False
+    return rest[0].argval in ("append", "extend")

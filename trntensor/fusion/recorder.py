@@ -297,9 +297,9 @@ class Recorder(TorchFunctionMode):
         tensors = [self.constant(operand) for operand in operands]
         if any(tensor is None for tensor in tensors):
             raise CaptureError(
-                f"{user_line(quoted=True)} needs a tensor's values in Python (`{name_of(func)}`), so what the "
-                "function does would depend on data. Keep them in tensors, choose with torch.where, or move "
-                "this line out of the captured function."
+                f"{user_line(quoted=True)} needs a tensor's values in Python (`{name_of(func)}`), so what "
+                "the function does would depend on data. Keep them in tensors, choose with torch.where, or "
+                "move this line out of the captured function."
             )
         args, kwargs = builder(outline)(tensors)
         return func(*args, **kwargs)

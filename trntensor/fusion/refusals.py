@@ -4,9 +4,11 @@ import linecache
 import os
 import sys
 from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 
 _LIBRARIES = ("torch", "numpy", "trntensor")
+_RECORDS = ("trntensor.fusion.captured", "_record")  # the frame beneath a function being recorded
 
 
 class CaptureError(RuntimeError):
@@ -41,11 +43,15 @@ def frames() -> Iterator[FrameType]:
 
 def user_line(quoted: bool = False) -> str:
     """The file and line that the user's code has reached and, if `quoted`, the text of that line."""
-    for frame in frames():
-        if not is_library(frame.f_globals.get("__name__")):
-            path, number = frame.f_code.co_filename, frame.f_lineno
-            if not quoted:
-                return f"{os.path.basename(path)}:{number}"
-            text = linecache.getline(path, number, frame.f_globals).strip()
-            return f"{path}:{number} (line {number} in {frame.f_code.co_name}{text and f': `{text}`'})"
-    return "an unknown line"
+    recorded = takewhile(
+        lambda frame: (frame.f_globals.get("__name__"), frame.f_code.co_name) != _RECORDS, frames()
+    )
+    theirs = [frame for frame in recorded if not is_library(frame.f_globals.get("__name__"))]
+    if not theirs:
+        return "a line of torch's or trntensor's own"
+    frame = min(theirs, key=lambda frame: "site-packages" in frame.f_code.co_filename)
+    path, number = frame.f_code.co_filename, frame.f_lineno
+    if not quoted:
+        return f"{os.path.basename(path)}:{number}"
+    text = linecache.getline(path, number, frame.f_globals).strip()
+    return f"{path}:{number} (line {number} in {frame.f_code.co_name}{text and f': `{text}`'})"

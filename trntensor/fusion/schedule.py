@@ -34,7 +34,10 @@ Fused = HostRegion | device_region.DeviceRegion
 
 @dataclass(frozen=True)
 class Action:
-    """One call of a replay. Slot v holds value v where eager torch would; slot v + count, a copy on the device."""
+    """One call of a replay.
+
+    Slot v holds value v where eager torch would have it. Slot v + the number of values is a resident copy.
+    """
 
     function: Callable[..., Any]
     reads: tuple[int, ...]

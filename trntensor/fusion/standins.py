@@ -28,6 +28,8 @@ class _Recorder(Protocol):
 class StandIn(Tensor):
     """One tensor of the function being recorded. `meta` lies in its memory as eager torch would put it."""
 
+    __module__ = "torch"  # opt_einsum and its kin pick a library by the module of an operand's class
+
     value: int
     facts: Facts
     meta: Tensor

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-
 from trntensor.fusion.generator.moves import full_piece, turn
 from trntensor.fusion.generator.writer import FP32, UNIT, Block, Dim, Spot, Writer, columns, plus
 from trntensor.fusion.operations import BINARY, COPIES
@@ -38,7 +37,7 @@ def has_instructions(step: Step) -> bool:
 def elementwise(
     writer: Writer, op: str, block: Block, operands: Sequence[Block | float], terms: Sequence[Indices]
 ) -> Block:
-    """Fill `block` with an operation on blocks and numbers. `terms` give each operand's axes among its own."""
+    """Fill `block` with an operation on blocks and numbers. `terms` place their axes among its own."""
     with writer.fill(block) as (spot, piece):
         _apply(
             writer,
@@ -232,7 +231,7 @@ def _product(
 
 
 def add_up(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, adds: bool) -> None:
-    """Sum one operand, or the product of two, but for the sum over partitions. `adds` keeps what `block` has."""
+    """Sum an operand or a product into `block`, but not yet over partitions. `adds` keeps what it has."""
     terms, summed = work.equation.inputs, work.summed
     width = UNIT if work.f is None else work.dims[work.f]
     others = [index for index in summed if index not in (work.p, work.f)]
@@ -265,7 +264,8 @@ def add_up(writer: Writer, work: Sum, operands: Sequence[Block], block: Block, a
 
 def _reduce(writer: Writer, column: str, data: str, rows: str, width: Dim) -> None:
     if writer.suits("scalar"):
-        text = f"dst={writer.temporary(rows, width)}, op=nl.copy, data={data}, reduce_op=nl.add, reduce_res={column}"
+        unread = writer.temporary(rows, width)
+        text = f"dst={unread}, op=nl.copy, data={data}, reduce_op=nl.add, reduce_res={column}"
         writer.issue("scalar", width.size + 64, f"nisa.activation_reduce({text})")
     else:
         writer.issue(

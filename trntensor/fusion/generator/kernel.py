@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from math import prod
 from typing import cast
 
-
 from trntensor.fusion.generator import arithmetic, moves
 from trntensor.fusion.generator.arithmetic import Sum
 from trntensor.fusion.generator.writer import FP32, ITEMSIZE, Block, Dim, Writer, plus, times
@@ -188,7 +187,7 @@ class Draft:
         return p, f
 
     def _block(self, number: int, p: int | None, f: int | None, rows: int, dtype: str = FP32) -> Block:
-        """A node's tile with these axes. A view's may lack one of them, and is then to be broadcast along it."""
+        """A node's tile with these axes. A view's may lack one, along which it is to be broadcast."""
         rows = rows if p is None else 0
         key = (number, p, f, rows, dtype)
         if key not in self._blocks:
@@ -269,7 +268,7 @@ class Draft:
         return arithmetic.elementwise(self.writer, op, block, operands, terms)
 
     def _inverse(self, op: str, source: Block) -> Block:
-        """A reciprocal or a negation, taken where its block was made, which may be outside the loops that read it."""
+        """A reciprocal or a negation, taken where its block was made: perhaps outside some loops."""
         key = f"{op} {source.name} {source.p} {source.f} {source.outer} {source.dims}"
         if key not in self._inverses:
             held = [
@@ -305,7 +304,7 @@ class Draft:
         return Sum(equation, dims, p, f)
 
     def _total(self, node: Node, work: Sum, p: int | None, f: int | None) -> Block:
-        """The block for a contraction. If the partitions hold a summed index, each has its own partial sum."""
+        """The block for a contraction. If a summed index runs over partitions, each has a part."""
         rows = 1 if work.p is None else min(PARTITIONS, work.dims[work.p].size)
         return self.writer.block(self._axes(node), p, f, rows)
 
@@ -341,7 +340,7 @@ class Draft:
         return block
 
     def _load(self, number: int, p: int | None, f: int | None, rows: int, dtype: str) -> Block:
-        """Read a tile as it lies, or turn it on the chip, or have the whole value laid out anew: the quickest."""
+        """Read a tile as it lies, turn it on the chip or have its value laid out anew, as is quickest."""
         node, writer, target = self._nodes[number], self.writer, self.writer.target
         facts, whole, dims = self._recording.facts[node.value], node.step.shape, self._axes(node)
         order = lying_order(whole, facts.strides)

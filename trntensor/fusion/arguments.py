@@ -1,0 +1,105 @@
+"""The arguments of one call to a captured function, and the key under which its recording is kept."""
+
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trntensor.fusion.refusals import CaptureError
+from trntensor.fusion.standins import StandIn
+from trntensor.fusion.structure import LEAF, Outline, builder, flatten
+from trntensor.nki import profiling
+from trntensor.nki.backend import get_backend
+from trntensor.runtime.operands import NUMPY_DTYPES, as_tensor
+
+is_recording: ContextVar[bool] = ContextVar("trntensor_is_recording", default=False)
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_KIND = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
+
+
+@dataclass(slots=True)
+class Arguments:
+    outline: Outline  # of (args, kwargs)
+    tensors: list[Tensor]  # each once
+    positions: tuple[int, ...] | None  # in `tensors` of each leaf of the outline, if any comes twice
+    arrays: int  # how many of `tensors` came as NumPy arrays
+
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Arguments":
+        leaves: list[Any] = []
+        is_plain = not kwargs and _PLAIN.issuperset(map(type, args))
+        if is_plain:
+            outline, leaves = _flat_outline(len(args)), list(args)
+        else:
+            outline = flatten((args, kwargs), leaves)
+        positions = None
+        if len(set(map(id, leaves))) != len(leaves):
+            distinct = {id(leaf): leaf for leaf in leaves}
+            positions = tuple(map(list(distinct).index, map(id, leaves)))
+            leaves = list(distinct.values())
+        if is_plain or _PLAIN.issuperset(map(type, leaves)):
+            return Arguments(outline, leaves, positions, 0)
+        arrays = sum(isinstance(leaf, np.ndarray) for leaf in leaves)
+        return Arguments(outline, [*map(_tensor, leaves)], positions, arrays)
+
+    @property
+    def are_arrays(self) -> bool:
+        return 0 < self.arrays == len(self.tensors)
+
+    def around(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments as they were given, with these tensors in the place of theirs."""
+        leaves = tensors if self.positions is None else [tensors[position] for position in self.positions]
+        return builder(self.outline)(leaves)
+
+    def key(self) -> Hashable:
+        """Everything about a call, but the function's own state, that could change what is recorded."""
+        report = profiling.active()
+        try:
+            return (
+                self.outline,
+                self.positions,
+                self.arrays,
+                get_backend(),
+                None if report is None else (report.target.name, report.lnc),
+                torch.is_grad_enabled(),
+                torch.get_default_dtype(),
+                torch._C._len_torch_function_stack() and torch.get_default_device(),
+                *map(_KIND, self.tensors),
+                *map(Tensor.stride, self.tensors),
+            )
+        except RuntimeError:
+            if all(tensor.layout == torch.strided and not tensor.is_nested for tensor in self.tensors):
+                raise
+            return None  # such a tensor has no shape or no strides, and is never recorded
+
+
+def as_array(result: Any) -> Any:
+    """A result for a caller who gave NumPy arrays, unless an array could not hold all that it is."""
+    if (
+        isinstance(result, Tensor)
+        and result.is_cpu
+        and result.dtype in NUMPY_DTYPES
+        and not result.requires_grad
+    ):
+        return result.numpy(force=True)[()]
+    return result
+
+
+@lru_cache(maxsize=256)
+def _flat_outline(count: int) -> Outline:
+    return ("sequence", tuple, ("sequence", tuple, *[LEAF] * count), flatten({}, []))
+
+
+def _tensor(leaf: Any) -> Tensor:
+    if isinstance(leaf, StandIn) and not is_recording.get():
+        return leaf.escaped()
+    if isinstance(leaf, np.ndarray) and np.ma.is_masked(leaf):
+        raise CaptureError("an argument has masked entries, which a tensor cannot have: pass its .filled(0)")
+    return as_tensor(leaf)
