@@ -53,6 +53,9 @@ def check(rank, path):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    with use_backend("emulator"):  # what loads on first use is loaded once, for all ranks
+        derivatives([x.requires_grad_() for x in energy_inputs(1, 1, 1, torch.float32)])
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=check, args=(rank, sys.argv[1])) for rank in range(SIZE)]
     for process in ranks:

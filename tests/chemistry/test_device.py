@@ -150,6 +150,14 @@ def test_gradients_flow_through_the_kernels(is_there):
         assert_near(got, want, 1e-4)
 
 
+def test_vmap_keeps_results_resident():
+    b, *eps = energy_inputs(2, 3, 4, torch.float32)
+    with trntensor.use_backend("emulator"):
+        got = torch.vmap(mp2_energy, (0, None, None))(*resident(torch.stack((b, 2 * b))), *eps)
+    assert is_resident(got)
+    assert_near(got, energy(b, *eps) * np.array([1, 16]), 1e-5)
+
+
 def test_meta_tensors_give_the_same_profile():
     operands, _ = transform_inputs("Pmn", 9, 3, 6, 10, torch.float32)
     inputs = (*operands, *energy_inputs(3, 6, 1, torch.float32)[1:])

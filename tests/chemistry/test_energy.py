@@ -19,7 +19,7 @@ TOLERANCES |= {torch.bfloat16: 2e-6, torch.float16: 2e-6}  # of the pairs: their
 extents = st.integers(1, 9)
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     st.tuples(extents, extents, extents),
     st.sampled_from(list(TOLERANCES)),

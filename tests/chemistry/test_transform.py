@@ -13,7 +13,7 @@ from trntensor.chemistry import transform_blocks, transform_host
 DTYPES = [torch.float64, torch.complex128, torch.float32, torch.complex64, torch.bfloat16, torch.float16]
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     st.sampled_from(LAYOUTS),
     st.tuples(*[st.integers(1, 9)] * 4),

@@ -16,7 +16,7 @@ from trntensor.contract.run import exact_dtypes
 from trntensor.errors import CastingError, EinsumError
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend, use_backend
 from trntensor.nki.device import Device, device_for, home_of
-from trntensor.nki.launch import KERNEL_DTYPES, WIDE_DTYPES, dtype_name, wide_error
+from trntensor.nki.launch import KERNEL_DTYPES, WIDE_DTYPES, dtype_name, unwrapped, wide_error
 from trntensor.plan.limits import parse_bytes
 from trntensor.runtime.choice import Choice
 from trntensor.runtime.operands import (
@@ -168,7 +168,7 @@ def start_call(
         raise CastingError(f"{name} computes in {known}, not {found}: pass one of these as dtype=")
     if natural_dtype.is_complex and not chosen.is_complex:
         raise CastingError(f"{name}: dtype {dtype_name(chosen)} would drop the operands' imaginary parts")
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    tensors = [unwrapped(argument) for argument in arguments if isinstance(argument, Tensor)]
     if not tensors and chosen not in NUMPY_DTYPES:
         raise CastingError(f"{name}: NumPy has no {dtype_name(chosen)}: pass a tensor, to get a tensor back")
     limit_bytes = None if memory_limit is None else parse_bytes(memory_limit)

@@ -47,7 +47,7 @@ def transform_channels(
     middle = time.perf_counter()
     naux = len(integrals) if isinstance(integrals, np.ndarray) else int(integrals.get_naoaux())
     shapes = [(len(channel.occupied), len(channel.virtual), naux) for channel in channels]
-    b_bytes = sum(prod(shape) for shape in shapes) * call.dtype.itemsize
+    b_bytes = sum(nocc * nvir for nocc, nvir, _ in shapes) * naux * call.dtype.itemsize
     is_spilled = b_bytes > allowed // 4
     spare_bytes = allowed - (0 if is_spilled else b_bytes)
     if may_be_resident and not is_spilled and _stays_on_device(call, integrals, b_bytes):
