@@ -54,7 +54,7 @@ def transform_channels(
         b = _transform_on_device(call, integrals, channels)
     else:
         b = [
-            _spill(shape, call) if is_spilled and prod(shape) else new_result(shape, call.dtype)
+            _spill(shape, call) if is_spilled and 0 not in shape else new_result(shape, call.dtype)
             for shape in shapes
         ]
         _stream(call, integrals, channels, b, spare_bytes - held_bytes)
