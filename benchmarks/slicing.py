@@ -87,8 +87,8 @@ def run(quick: bool) -> str:
             f"Unsliced it takes {seconds['whole']:.1f} s.",
             table(("", "Measured", "Target"), measured),
             "Planned FLOPs under that limit, over the unsliced FLOPs. cotengra starts from the same path and "
-            "runs `slice_and_reconfigure`. Its bound is on the largest tensor alone, and ours on all that are "
-            "live.",
+            "runs `slice_and_reconfigure`. Its bound is on the largest tensor alone, and ours on all "
+            "that are live.",
             table(header, [(name, *overheads(terms, bond, limit)) for name, terms, bond in networks]),
         ]
     )

@@ -101,6 +101,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, folder, fi
     (tmp_path / folder / files[0]).write_text("5000\n")
     (tmp_path / folder / files[1]).write_text("3000\n")
     (tmp_path / folder / "memory.stat").write_text(f"anon 2500\n{files[2]} 500\n")
+    monkeypatch.setattr(free_memory, "_reading", free_memory._reading)  # restored afterwards
     monkeypatch.setattr(free_memory, "CGROUPS", tmp_path)
     monkeypatch.setattr(free_memory, "MEMBERSHIP", tmp_path / "cgroup")
     assert free_memory.free_bytes() == 2500

@@ -182,7 +182,7 @@ def test_resident_operands_are_sliced_on_the_device(dtype, precision):
 
 
 def test_a_plan_slices_itself_when_memory_is_short(monkeypatch):
-    monkeypatch.setattr(job, "available_bytes", lambda: 12 * MIB)
+    monkeypatch.setattr(job, "available_bytes", lambda wanted: 12 * MIB)
     a = torch.ones(48, 48, 48, dtype=torch.float64)
     peak, got = peak_bytes(lambda: einsum(CLIQUE, a, a, a, a))
     assert got == 48**6

@@ -187,7 +187,7 @@ def fit_to_memory(
     result = entry.equation.size(entry.equation.output) * result_bytes
     if schedule.held_bytes + result <= UNCHECKED_BYTES or 0 in entry.equation.extents:
         return schedule, limit
-    room = _free_bytes(device)
+    room = _free_bytes(device, schedule.held_bytes + result)
     if result > room:
         raise MemoryLimitError(
             f"{quote(entry.request.subscripts)}: the result alone takes {format_bytes(result)}, and only "
@@ -209,8 +209,8 @@ def fit_to_memory(
         raise MemoryLimitError(f"{error}; {format_bytes(room)} of memory is free") from None
 
 
-def _free_bytes(device: torch.device) -> int:
+def _free_bytes(device: torch.device, wanted_bytes: int) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    return available_bytes() if device == _CPU else 2**200  # meta tensors take none; other devices raise
+    return available_bytes(wanted_bytes) if device == _CPU else 2**200  # meta takes none; others raise

@@ -90,7 +90,7 @@ def _run_together(calls: Sequence[Call], jobs: Sequence[Job], uploads: Uploads) 
     job = jobs[0]
     # A merged program may hold every contraction's intermediates at once.
     held = sum(each.schedule.held_bytes + each.schedule.sizes[-1] * job.work.itemsize for each in jobs)
-    if held > UNCHECKED_BYTES and job.device.type == "cpu" and 2 * held > available_bytes():
+    if held > UNCHECKED_BYTES and job.device.type == "cpu" and 2 * held > available_bytes(held):
         return [perform(call, uploads) for call in calls]
 
     distinct = {id(operand): operand for call in calls for operand in call.operands}

@@ -88,7 +88,7 @@ def _plain_job(call: Call) -> Job | None:
         type(each) in kinds and each.dtype == held and each.device == alike[0].device for each in alike
     ):
         return None
-    job = bind(call.entry, call.options, call.operands, dtype, call.out, is_scaled=call.alpha != 1)
+    job = bind(call.entry, call.options, call.operands, dtype, call.out, is_planning=True)
     schedule = job.schedule
     allocated = schedule.held_bytes + (schedule.sizes[-1] * dtype.itemsize if call.out is None else 0)
     is_plain = job.kind in ("host", "torch") and job.work == dtype and not schedule.cuts

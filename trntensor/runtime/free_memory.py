@@ -1,5 +1,7 @@
 """How much more memory this process may take, container and address-space limits counted."""
 
+import math
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,8 +17,19 @@ _FILES = {
 }
 
 
-def free_bytes() -> int:
-    return max(0, min(psutil.virtual_memory().available, *_cgroup_room(), *_address_room(), 2**63))
+_FRESH_SECONDS = 1.0
+_AMPLE = 16  # times what is wanted
+_reading = -math.inf, 0  # when the last was taken, and its bytes
+
+
+def free_bytes(wanted_bytes: int | None = None) -> int:
+    """A reading takes a millisecond, so a recent one is used again if it was ample for `wanted_bytes`."""
+    global _reading
+    taken, free = _reading
+    if wanted_bytes is None or free < _AMPLE * wanted_bytes or time.monotonic() - taken > _FRESH_SECONDS:
+        free = max(0, min((psutil.virtual_memory().available, *_cgroup_room(), *_address_room())))
+        _reading = time.monotonic(), free
+    return free
 
 
 def _cgroup_room() -> Iterator[int]:

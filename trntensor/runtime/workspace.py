@@ -165,11 +165,11 @@ if _HAS_HUGE_PAGES:
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def available_bytes() -> int:
+def available_bytes(wanted_bytes: int | None = None) -> int:
     """The memory that a call may still take: what is free, and what the pool holds idle."""
     with _pool.lock:
         idle_bytes = _pool.idle_bytes
-    return free_bytes() + idle_bytes
+    return free_bytes(wanted_bytes) + idle_bytes
 
 
 def workspace_info() -> dict[str, int]:
