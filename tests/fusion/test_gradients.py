@@ -78,3 +78,23 @@ def test_a_custom_backward_is_not_lost(copies):
     x = torch.randn(3)
     with pytest.warns(CaptureWarning):
         assert_close(gradients(capture(function), [x]), gradients(function, [x]))
+
+
+class Network:
+    """An operand of einsum whose factors the recording does not see."""
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def as_network(self):
+        return (self.factor, self.factor), ((0, 2), (1, 2)), (0, 1)
+
+
+@pytest.mark.filterwarnings("ignore::trntensor.fusion.CaptureWarning")
+def test_a_gradient_hidden_in_an_operand_is_not_lost(tiny_caches):
+    network, x = Network(torch.randn(12, 2, requires_grad=True)), torch.randn(12, 12)
+
+    def function(x):
+        return (einsum("ij,jk->ik", network, x).tanh() * x).sum()
+
+    assert_close(*(torch.autograd.grad(each(x), network.factor) for each in (capture(function), function)))

@@ -54,7 +54,7 @@ class Call:
         name = self.name
         if self.function is not getattr(Tensor, name, None):
             return self.function
-        return {"view": _view, "view_as": Tensor.reshape_as}.get(name) or method(name)
+        return _view if name == "view" else method("reshape_as" if name == "view_as" else name)
 
     def bind(self) -> Callable[..., Any]:
         arguments, function = builder(self.outline), self.runnable()

@@ -11,8 +11,8 @@ from trntensor.fusion.refusals import CaptureWarning
 from trntensor.fusion.schedule import Schedule
 
 WARM_UP_CALLS = 2
-# A graph reads its own copy of each input. Beyond this size the copies cost more than the launches.
-MAX_COPIED_BYTES = 2**26
+# A graph keeps its own copy of every input and intermediate. Past this size, launches are a small cost.
+MAX_GRAPH_BYTES = 2**28
 
 
 def suits_a_graph(schedule: Schedule) -> bool:
@@ -21,8 +21,7 @@ def suits_a_graph(schedule: Schedule) -> bool:
     devices = {facts.device for facts in recording.facts}
     if len(devices) != 1 or devices.pop().type != "cuda" or not recording.computed:
         return False
-    copied = (*range(recording.computed.start), *recording.program.results)
-    return sum(map(recording.size_bytes, copied)) <= MAX_COPIED_BYTES and not any(
+    return sum(map(recording.size_bytes, range(len(recording.facts)))) <= MAX_GRAPH_BYTES and not any(
         facts.requires_grad or facts.effect or facts.checked for facts in recording.facts
     )
 
@@ -75,13 +74,14 @@ class GraphReplay:
     def _run_without_waiting(self, inputs: Sequence[Tensor]) -> None:
         """Raise if a step waits for the GPU: a capture that fails leaves torch's generator unusable."""
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode")
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            self._schedule.run(inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            torch.cuda.set_sync_debug_mode("warn")  # "error" would raise in other threads too
+            try:
+                self._schedule.run(inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any("called a synchronizing" in str(warning.message) for warning in seen):
+            raise RuntimeError("one of its steps waits for the GPU")
 
     def _replay(self, graph: torch.cuda.CUDAGraph, inputs: Sequence[Tensor]) -> list[Tensor]:
         stream = torch.cuda.current_stream()

@@ -11,9 +11,9 @@ from trntensor.fusion.device_tiling import DeviceTiler, Launches
 from trntensor.fusion.generator.arithmetic import has_instructions
 from trntensor.fusion.generator.kernel import Argument, Result
 from trntensor.fusion.graph import VIEW, Facts, Recording
-from trntensor.fusion.operations import ELEMENTWISE, bind
+from trntensor.fusion.operations import ELEMENTWISE, run_unfused
 from trntensor.fusion.regions import partition
-from trntensor.fusion.tiles import LOAD, Labels, Node, Region, Root, Tiling, expand
+from trntensor.fusion.tiles import Labels, Node, Region, Root, Tiling
 from trntensor.nki import sdk, targets
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.device import current_device
@@ -47,7 +47,10 @@ class DeviceRegion:
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         return run_kernel(
-            self._device, self._probe, partial(self.launch, inputs), partial(self.unfused, inputs)
+            self._device,
+            self._probe,
+            partial(self.launch, inputs),
+            partial(run_unfused, self._recording, self.tiling, inputs),
         )
 
     def describe(self) -> str:
@@ -85,19 +88,6 @@ class DeviceRegion:
                 part = self._unpack(node, result, output, corner)
                 found[where] = found[where] + part if where in found else part
         return [self._finish(node, _joined(found)) for node, found in zip(roots, parts, strict=True)]
-
-    def unfused(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The same steps as torch's own operations."""
-        nodes = expand(self._recording, self.tiling.region, ())
-        tensors = dict(zip(self.tiling.nodes.inputs, inputs, strict=True))
-        values: list[Tensor] = []
-        for node in nodes.all:
-            if node.step.op == LOAD:
-                values.append(tensors[node.value])
-            else:
-                function = bind(node.step, self._recording.facts[node.value].dtype)
-                values.append(function(*(values[operand] for operand in node.step.operands)))
-        return [values[number] for number in nodes.outputs]
 
     def _unpack(self, node: Node, result: Result, output: Tensor, corner: Corner) -> Tensor:
         whole = zip(node.axes, node.step.shape, strict=True)
@@ -221,8 +211,8 @@ def _probe(dtype: torch.dtype) -> Probe:
             torch.rand(shapes[value], generator=generator).add(0.5).to(dtype)
             for value in region.tiling.nodes.inputs
         ]
-        return region.launch([*map(device.upload, inputs)])[0], region.unfused(
-            [each.double() for each in inputs]
+        return region.launch([*map(device.upload, inputs)])[0], run_unfused(
+            recording, region.tiling, [each.double() for each in inputs]
         )[0]
 
     return Probe(f"generated regions in {dtype_name(dtype)}", run, max(1e-4, 2 * torch.finfo(dtype).eps))

@@ -122,7 +122,7 @@ class DeviceTiler:
             pairs += [pair for loop in loops for pair in ((loop, None), (None, loop))] or [(None, None)]
         for p, f in sorted(pairs, key=lambda pair: -1 if pair[1] is None else pair[1], reverse=True):
             third = [loop for loop in loops if is_product and summed[loop] and loop not in (p, f)]
-            for k in third[:2] or [None]:
+            for k in third[:2] if third else (None,):
                 choices = [[1] for _ in extents]
                 for loop, limits in ((p, _ROWS), (f, _COLUMNS), (k, _TERMS)):
                     if loop is not None:

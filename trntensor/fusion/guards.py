@@ -121,7 +121,7 @@ class Guards:
         if isinstance(item, np.ndarray) and not item.dtype.hasobject:
             # NumPy computes at once, out of the recording's sight, so the values themselves are watched.
             self._note(
-                lambda: (item.shape, item.dtype, hashlib.sha1(item.ravel("K").view(np.uint8)).digest())
+                lambda: (item.shape, item.dtype, hashlib.sha1(item.ravel("K").view(np.uint8).data).digest())
             )
         elif isinstance(item, np.ndarray):
             self._note_items(lambda: item.flat)

@@ -125,10 +125,10 @@ def _on_meta(
     result = call.function(*args, **kwargs)
     if operands and kwargs.get("device") is None:
         return result, {}
-    device = conduct.device or (result.device if isinstance(result, Tensor) else None)
-    if device is None or any(operand.facts.device is kwargs["device"] for operand in operands):
+    made = conduct.device or (result.device if isinstance(result, Tensor) else None)
+    if made is None or any(operand.facts.device is kwargs["device"] for operand in operands):
         return result, {}
-    return result, {"device": device, "resident": device.type in ("xla", "neuron")}
+    return result, {"device": made, "resident": made.type in ("xla", "neuron")}
 
 
 def _measure(

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trntensor.fusion.graph import CALL, PICK, VIEW
+from trntensor.fusion.graph import CALL, PICK, VIEW, Recording
+from trntensor.fusion.tiles import LOAD, Tiling, expand
 from trntensor.plan.records import CONTRACT, Step
 from trntensor.runtime.functional import bind_step
 
@@ -51,6 +52,20 @@ def bind(step: Step, dtype: torch.dtype) -> Callable[..., Any]:
     if step.op == "contiguous":
         return Tensor.contiguous
     return with_numbers(getattr(torch, step.op), step.constants)
+
+
+def run_unfused(recording: Recording, tiling: Tiling, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A region's roots by torch's own operations, on whole tensors."""
+    nodes = expand(recording, tiling.region, ())
+    tensors = dict(zip(tiling.nodes.inputs, inputs, strict=True))
+    values: list[Tensor] = []
+    for node in nodes.all:
+        if node.step.op == LOAD:
+            values.append(tensors[node.value])
+        else:
+            function = bind(node.step, recording.facts[node.value].dtype)
+            values.append(function(*(values[operand] for operand in node.step.operands)))
+    return [values[number] for number in nodes.outputs]
 
 
 def bind_into(step: Step) -> Function:

@@ -3,10 +3,12 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trntensor.contract.einsum import einsum
@@ -15,7 +17,7 @@ from trntensor.fusion.calls import Write
 from trntensor.fusion.graph import CALL, Recording
 from trntensor.fusion.host import HostRegion
 from trntensor.fusion.host_tiling import HostTiler
-from trntensor.fusion.operations import bind, is_fusable
+from trntensor.fusion.operations import bind, is_fusable, run_unfused
 from trntensor.fusion.regions import Dependencies, partition
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.device import current_device
@@ -66,6 +68,9 @@ class Schedule:
             else:
                 self._add_step(value)
         self._results = [self._slot(value, False) for value in recording.program.results]
+        self._dispatch = (
+            torch._C._AutoDispatchBelowADInplaceOrView if self._needs_no_autograd() else nullcontext
+        )
         self._calls = list(self._closures())
         self._spare = [None] * (max(self._filled, default=-1) + 1 - len(recording.program.input_shapes))
 
@@ -76,10 +81,26 @@ class Schedule:
         return self._run(inputs)
 
     def _run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        slots = [*inputs, *self._spare]
-        for call in self._calls:
-            call(slots)
+        slots: Slots = [*inputs, *self._spare]
+        with self._dispatch():
+            for call in self._calls:
+                call(slots)
         return [slots[slot] for slot in self._results]
+
+    def _needs_no_autograd(self) -> bool:
+        """Whether autograd has nothing to note: no gradient, no write, and no view that outlives the call.
+
+        Its layers of torch's dispatcher are a fifth of the time of a small step.
+        """
+        recording = self.recording
+        bases = [recording.base(value) for value in recording.program.results]
+        return (
+            all(action.executor in ("torch", "view") for action in self.actions)
+            and all(step.op != CALL for step in recording.program.steps)
+            and not any(facts.requires_grad or facts.resident for facts in recording.facts)
+            and not any(base not in recording.computed or recording.facts[base].aliases for base in bases)
+            and len(set(bases)) == len(bases)
+        )
 
     def last_uses(self) -> list[list[int]]:
         """For each action, the slots that nothing after it reads."""
@@ -158,12 +179,19 @@ class Schedule:
         on_device = isinstance(region, device_region.DeviceRegion)
         reads = [self._slot(value, on_device) for value in region.tiling.nodes.inputs]
         writes = [self._made(value, on_device) for value in region.tiling.roots]
-        self._add(region, reads, writes, "nki" if on_device else "host", region)
+        self._add(
+            partial(_run_region, self.recording, region),
+            reads,
+            writes,
+            "nki" if on_device else "host",
+            region,
+        )
 
     def _add_step(self, value: int) -> None:
         recording = self.recording
         step, facts = recording.step(value), recording.facts[value]
-        function, executor, on_device = None, "torch", False
+        function: Callable[..., Any] | None = None
+        executor, on_device = "torch", False
         if step.op == CONTRACT and len(step.operands) == 2 and facts.device.type != "cuda":
             resident = tuple(recording.facts[operand].resident for operand in step.operands)
             place = choose(step, facts.dtype, resident).executor
@@ -224,6 +252,13 @@ def _in_order(graph: Dependencies) -> Iterator[int]:
             waits[other].remove(value)
             if not waits[other]:
                 heapq.heappush(ready, other)
+
+
+def _run_region(recording: Recording, region: Fused, *inputs: Tensor) -> list[Tensor]:
+    # An unfused call may bring in a gradient that the recording could not see, as a decomposition's is.
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        return run_unfused(recording, region.tiling, inputs)
+    return region(*inputs)
 
 
 def _contract(step: Step, order: str | None, a: Tensor, b: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class StandIn(Tensor):
             )
         return self._data
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<tensor being recorded: shape {tuple(self.meta.shape)}, {self.meta.dtype}>"
 
 

@@ -47,7 +47,7 @@ class Held:
 
 def flatten(item: Any, leaves: list[Any]) -> Outline:
     """Append the tensors and arrays in `item` to `leaves`, and return the outline that holds them."""
-    kind = type(item)
+    kind: Any = type(item)
     if kind is Tensor or isinstance(item, Tensor | np.ndarray):
         leaves.append(item)
         return LEAF

@@ -1,6 +1,6 @@
 """The text of a kernel, with a running account of its instructions, time and SBUF."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -100,7 +100,7 @@ class Writer:
         self.target = target
         self.levels = [Level() for _ in range(depth + 1)]
         self._lives: list[Lifetime] = []
-        self._busy: Counter[tuple[int, str]] = Counter()
+        self._busy: defaultdict[tuple[int, str], float] = defaultdict(float)
         self._numbers, self._clock = count(), count()
         self._depth, self.node, self._after, self._indent, self._repeats = 0, 0, False, 0, 1
         self._widest = 0

@@ -1,0 +1,214 @@
+"""The rules for elementwise operations, views and sums."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trntensor.fusion.graph import VIEW
+from trntensor.fusion.operations import bind
+from trntensor.fusion.standins import StandIn
+from trntensor.nki.launch import KERNEL_DTYPES, inverse
+from trntensor.plan.records import CONTRACT, Equation, Step
+
+
+class Unfused(Exception):
+    """The call is not one that fuses."""
+
+
+class Emit(Protocol):
+    def __call__(
+        self, op: str, equation: Equation, operands: Sequence[StandIn], meta: Tensor, constants: Any = ()
+    ) -> StandIn:
+        """Record a step whose result is like `meta`."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unfused
+
+
+def metas_of(*tensors: Any) -> list[Tensor]:
+    require(all(isinstance(tensor, StandIn) and tensor.meta.numel() for tensor in tensors))
+    return [tensor.meta for tensor in tensors]
+
+
+def empty_meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype in (*KERNEL_DTYPES, torch.float64, torch.complex64, torch.complex128)
+
+
+def elementwise(op: str, emit: Emit, *arguments: Any, dtype: torch.dtype | None = None) -> StandIn:
+    constants = tuple(None if isinstance(arg, Tensor) else as_number(arg) for arg in arguments)
+    operands = [arg for arg in arguments if isinstance(arg, Tensor)]
+    metas = metas_of(*operands)
+    require(metas)
+    try:
+        shape = np.broadcast_shapes(*(meta.shape for meta in metas))
+    except ValueError:
+        raise Unfused from None
+    extents = list(shape)
+    inputs = []
+    for meta in metas:
+        term = list(range(len(shape) - meta.ndim, len(shape)))
+        for axis, extent in enumerate(meta.shape):
+            if extent != shape[term[axis]]:
+                term[axis] = len(extents)
+                extents.append(1)
+        inputs.append(term)
+    equation = Equation.numbered(inputs, range(len(shape)), extents)
+    # Arithmetic on meta tensors imports Dynamo, which takes seconds. Miniatures give dtype and layout too.
+    try:
+        sample = bind(Step(equation, (), op, constants), dtype or metas[0].dtype)(*map(_miniature, metas))
+    except (RuntimeError, TypeError, OverflowError):
+        raise Unfused from None
+    require(is_inexact(sample.dtype))
+    order = _order(sample)
+    result = empty_meta([shape[axis] for axis in order], sample.dtype).permute(inverse(order))
+    return emit(op, equation, operands, result, constants)  # type: ignore[arg-type]
+
+
+def as_number(argument: Any) -> Hashable:
+    require(isinstance(argument, int | float | complex | np.number))
+    return argument.item() if isinstance(argument, np.number) else argument
+
+
+def _order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
+def _miniature(meta: Tensor) -> Tensor:
+    """A real tensor with the same order of strides, and no extent above 2."""
+    order = _order(meta)
+    stored = [min(2, meta.shape[axis]) if meta.stride(axis) else 1 for axis in order]
+    ones = torch.ones(stored, dtype=meta.dtype, device="cpu").permute(inverse(order))
+    return ones.expand([min(2, extent) for extent in meta.shape])
+
+
+def unary(op: str, emit: Emit, input: Any) -> StandIn:
+    return elementwise(op, emit, input)
+
+
+def relu(emit: Emit, input: Any, inplace: bool = False) -> StandIn:
+    require(not inplace)
+    return elementwise("relu", emit, input)
+
+
+def binary(op: str, emit: Emit, input: Any, other: Any) -> StandIn:
+    return elementwise(op, emit, input, other)
+
+
+def reflected(op: str, emit: Emit, input: Any, other: Any) -> StandIn:
+    return elementwise(op, emit, other, input)
+
+
+def scaled(op: str, emit: Emit, input: Any, other: Any, *, alpha: Any = 1) -> StandIn:
+    if as_number(alpha) != 1:
+        require(is_inexact(metas_of(other)[0].dtype))
+        other = elementwise("mul", emit, other, alpha)
+    return elementwise(op, emit, input, other)
+
+
+def power(emit: Emit, input: Any, exponent: Any) -> StandIn:
+    require(is_inexact(metas_of(input)[0].dtype))
+    if type(exponent) in (int, float) and exponent == 2:
+        return elementwise("square", emit, input)
+    return elementwise("pow", emit, input, exponent)
+
+
+def converted(emit: Emit, input: Any, dtype: Any) -> StandIn:
+    (meta,) = metas_of(input)
+    if dtype == meta.dtype:
+        return input
+    # Tiles of 16-bit values are held in float32, and would skip the rounding that such a cast asks for.
+    require(isinstance(dtype, torch.dtype) and dtype.itemsize >= 4 and torch.can_cast(meta.dtype, dtype))
+    return elementwise("cast", emit, input, dtype=dtype)
+
+
+def same_values(op: str, emit: Emit, input: Any) -> StandIn:
+    """`contiguous` and `conj`, which may give a view."""
+    (meta,) = metas_of(input)
+    if op == "conj" and not meta.is_complex():
+        return input
+    axes = range(meta.ndim)
+    return emit(op, Equation.numbered([axes], axes, meta.shape), [input], getattr(meta, op)(), (None,))
+
+
+def viewed(function: Any, emit: Emit, input: Any, *args: Any, **kwargs: Any) -> StandIn:
+    """Read what a call does to the axes from the strides that it gives a contiguous probe."""
+    (meta,) = metas_of(input)
+    require(all(map(is_plain_index, (*args, *kwargs.values()))))
+    probe = empty_meta(meta.shape, meta.dtype)
+    try:
+        seen, result = function(probe, *args, **kwargs), function(meta, *args, **kwargs)
+    except (RuntimeError, TypeError, IndexError):
+        raise Unfused from None
+    axis_of = {(probe.shape[axis], probe.stride(axis)): axis for axis in range(probe.ndim)}
+    axis_of = {key: axis for key, axis in axis_of.items() if key[0] > 1}
+    units = [axis for axis, extent in enumerate(probe.shape) if extent == 1]
+    extents, output = list(probe.shape), []
+    for extent, stride in zip(seen.shape, seen.stride(), strict=True):
+        if (extent, stride) in axis_of:
+            output.append(axis_of.pop((extent, stride)))
+        elif extent == 1 and units:
+            output.append(units.pop(0))
+        else:
+            require(extent == 1 or (extent > 1 and stride == 0))
+            output.append(len(extents))
+            extents.append(extent)
+    require(not axis_of and seen.storage_offset() == 0)
+    return emit(VIEW, Equation.numbered([range(probe.ndim)], output, extents), [input], result)
+
+
+def is_plain_index(item: Any) -> bool:
+    if isinstance(item, slice):
+        return is_plain_index((item.start, item.stop, item.step))
+    if isinstance(item, tuple | list):
+        return all(map(is_plain_index, item))
+    return item is None or item is ... or type(item) is int
+
+
+def indexed(emit: Emit, input: Any, key: Any) -> StandIn:
+    parts = key if isinstance(key, tuple) else (key,)
+    require(not any(isinstance(part, list | tuple) for part in parts))  # these gather
+    return viewed(Tensor.__getitem__, emit, input, key)
+
+
+def summed(
+    emit: Emit, input: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, axis: Any = None
+) -> StandIn:
+    input = input if dtype is None else converted(emit, input, dtype)
+    (meta,) = metas_of(input)
+    require(dim is None or axis is None)
+    dim = axis if dim is None else dim
+    dims = list(range(meta.ndim)) if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
+    require(dims and all(type(dim) is int and -meta.ndim <= dim < meta.ndim for dim in dims))
+    dropped = {dim % meta.ndim for dim in dims}
+    require(len(dropped) == len(dims) and is_inexact(meta.dtype) and type(keepdim) is bool)
+    axes = range(meta.ndim)
+    equation = Equation.numbered([axes], [axis for axis in axes if axis not in dropped], meta.shape)
+    total = emit(CONTRACT, equation, [input], empty_meta(equation.shape(equation.output), meta.dtype))
+    if not keepdim:
+        return total
+    return viewed(torch.reshape, emit, total, [1 if axis in dropped else meta.shape[axis] for axis in axes])
+
+
+def mean(emit: Emit, input: Any, dim: Any = None, keepdim: bool = False) -> StandIn:
+    require(metas_of(input)[0].element_size() > 2)  # a 16-bit sum could overflow where the mean does not
+    total = summed(emit, input, dim, keepdim)
+    return elementwise("div", emit, total, input.meta.numel() // total.meta.numel())
+
+
+def norm(emit: Emit, input: Any, *, dim: Any = None, keepdim: bool = False, **options: Any) -> StandIn:
+    """The default norm, the root of a sum of squares, when it is asked for by keywords alone."""
+    (meta,) = metas_of(input)
+    require(all(option is None or (name == "p" and option in ("fro", 2)) for name, option in options.items()))
+    # The gradient of a norm at 0 is 0, and that of a root is not finite.
+    require(meta.dtype in (torch.float32, torch.float64) and not input.facts.requires_grad)
+    require(type(dim) is int or dim is None)
+    return elementwise("sqrt", emit, summed(emit, elementwise("square", emit, input), dim, keepdim))

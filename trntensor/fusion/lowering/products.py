@@ -1,0 +1,137 @@
+"""The rules for einsum, and for torch's other products."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trntensor.contract.arguments import split_arguments
+from trntensor.contract.einsum import einsum
+from trntensor.errors import EinsumError
+from trntensor.fusion.graph import VIEW
+from trntensor.fusion.lowering.elementwise import (
+    Emit,
+    Unfused,
+    as_number,
+    elementwise,
+    empty_meta,
+    is_inexact,
+    is_plain_index,
+    metas_of,
+    require,
+    viewed,
+)
+from trntensor.fusion.standins import StandIn
+from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
+from trntensor.nki.launch import KERNEL_DTYPES
+from trntensor.plan.build import build_program
+from trntensor.plan.parse import Terms, parse
+from trntensor.plan.records import CONTRACT
+
+_EINSUM_DEFAULTS = {name: formal.default for name, formal in inspect.signature(einsum).parameters.items()}
+
+
+def _contract(emit: Emit, subscripts: Any, operands: Sequence[Any], optimize: Any = "auto") -> StandIn:
+    metas = metas_of(*operands)
+    require(metas and all(meta.dtype == metas[0].dtype for meta in metas))
+    dtype = metas[0].dtype
+    # Einsum itself knows how the kernel backends treat other dtypes, and how to round a 16-bit path once.
+    require(dtype in KERNEL_DTYPES or (is_inexact(dtype) and get_backend() not in KERNEL_BACKENDS))
+    require(dtype.itemsize > 2 or len(operands) <= 2)
+    try:
+        program = build_program(parse(subscripts, tuple(tuple(meta.shape) for meta in metas)), optimize)
+    except EinsumError:
+        raise Unfused from None
+    values = list(operands)
+    for step in program.steps:
+        read = [values[value] for value in step.operands]
+        term, equation = step.equation.inputs[0], step.equation
+        if step.is_view:
+            stride = dict.fromkeys(term, 0)
+            for index, step_size in zip(term, read[0].meta.stride(), strict=True):
+                stride[index] += step_size
+            meta = read[0].meta.as_strided(step.shape, [stride[index] for index in equation.output])
+            values.append(emit(VIEW if len(stride) == len(term) else CONTRACT, equation, read, meta))
+        else:
+            values.append(emit(CONTRACT, equation, read, empty_meta(step.shape, dtype)))
+    return values[program.results[0]]
+
+
+def trntensor_einsum(
+    emit: Emit, *args: Any, alpha: Any = 1, optimize: Any = "auto", **options: Any
+) -> StandIn:
+    for name, option in options.items():
+        default = _EINSUM_DEFAULTS.get(name, Unfused)
+        require(type(option) is type(default) and option == default)
+    require(isinstance(optimize, str))
+    try:
+        subscripts, operands = split_arguments(args)
+    except EinsumError:
+        raise Unfused from None
+    result = _contract(emit, subscripts, operands, optimize)
+    if as_number(alpha) == 1:
+        return result
+    # A 16-bit sum is scaled before it is rounded.
+    require(result.meta.element_size() > 2 and (result.meta.is_complex() or not np.iscomplexobj(alpha)))
+    return elementwise("mul", emit, result, alpha)
+
+
+def torch_einsum(emit: Emit, subscripts: Any, *operands: Any) -> StandIn:
+    require(isinstance(subscripts, str))
+    listed = len(operands) == 1 and isinstance(operands[0], tuple | list)
+    return _contract(emit, subscripts, operands[0] if listed else operands)
+
+
+def matmul(emit: Emit, input: Any, other: Any) -> StandIn:
+    left, right = metas_of(input, other)
+    require(left.ndim and right.ndim and left.shape[-1] == right.shape[max(-2, -right.ndim)])
+    rows, columns = "m" * (left.ndim > 1), "n" * (right.ndim > 1)
+    return _contract(emit, f"...{rows}k,...k{columns}->...{rows}{columns}", [input, other])
+
+
+def matmul_of_rank(ranks: tuple[int, int], emit: Emit, input: Any, other: Any) -> StandIn:
+    left, right = metas_of(input, other)
+    require((left.ndim, right.ndim) == ranks and left.shape[:-2] == right.shape[:-2])
+    return matmul(emit, input, other)
+
+
+def outer(emit: Emit, input: Any, vec2: Any) -> StandIn:
+    return _contract(emit, "m,n->mn", [input, vec2])
+
+
+def tensordot(emit: Emit, a: Any, b: Any, dims: Any = 2, out: Any = None) -> StandIn:
+    left, right = metas_of(a, b)
+    require(out is None and is_plain_index(dims))
+    if type(dims) is int:
+        require(0 <= dims <= min(left.ndim, right.ndim))
+        dims = range(left.ndim - dims, left.ndim), range(dims)
+    require(
+        len(dims) == 2 and all(isinstance(axes, Sequence) and len(set(axes)) == len(dims[0]) for axes in dims)
+    )
+    require(
+        all(axis in range(meta.ndim) for axes, meta in zip(dims, (left, right), strict=True) for axis in axes)
+    )
+    paired = dict(zip(dims[1], dims[0], strict=True))
+    terms = tuple(range(left.ndim)), tuple(paired.get(axis, left.ndim + axis) for axis in range(right.ndim))
+    return _contract(emit, Terms(terms, tuple(i for term in terms for i in term if i not in dims[0])), [a, b])
+
+
+def linear(emit: Emit, input: Any, weight: Any, bias: Any = None) -> StandIn:
+    require(metas_of(weight)[0].ndim == 2)
+    product = matmul(emit, input, viewed(torch.t, emit, weight))
+    return product if bias is None else _update(emit, product, bias)
+
+
+def addmm(emit: Emit, input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> StandIn:
+    require(all(type(number) in (int, float) for number in (alpha, beta)) and beta != 0)
+    product = matmul_of_rank((2, 2), emit, mat1, mat2)
+    product = product if alpha == 1 else elementwise("mul", emit, product, alpha)
+    return _update(emit, product, input if beta == 1 else elementwise("mul", emit, input, beta))
+
+
+def _update(emit: Emit, product: StandIn, term: Any) -> StandIn:
+    total = elementwise("add", emit, product, term)
+    require(total.meta.shape == product.meta.shape and term.meta.dtype == product.meta.dtype)
+    return total
