@@ -127,7 +127,7 @@ class Split(OnDevice):
             raise TypeError("can't convert a split tensor to numpy: call from_xla or .cpu() on it first")
         return self.cpu().numpy(force=True)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"split resident {self.detach().cpu()!r}"
 
     def __format__(self, format_spec: str) -> str:
