@@ -25,7 +25,7 @@ _CACHED += (hardware.start, hardware.holding, hardware._variant)
 
 # `faults` maps a kernel's name to a function that spoils its outputs, or raises. `carry` takes a launch's
 # tensors from the device to the emulator and back.
-state = SimpleNamespace()
+state = SimpleNamespace(launches=[], simulated=[], faults={})
 
 
 def carry_resident(emulate, args, tensors):

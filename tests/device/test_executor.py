@@ -100,6 +100,14 @@ def test_an_operand_goes_up_once_however_it_is_viewed(device, dtype):
             assert_near(result, torch.einsum(subscripts, *map(wide, operands)))
 
 
+def test_an_operand_that_needs_a_cast_goes_up_once_too():
+    shared, a, b = torch.randn(6, 6).bfloat16(), torch.randn(4, 6), torch.randn(5, 6)
+    with profile() as report:
+        results = multi_einsum(("ij,jk->ik", a, shared), ("ij,kj->ik", b, shared))
+    assert report.to_device_bytes == a.nbytes + b.nbytes + shared.float().nbytes
+    assert_near(torch.cat(results), wide(torch.cat([a @ shared.float(), b @ shared.float().T])))
+
+
 def test_views_of_one_buffer_are_not_taken_for_each_other():
     x = torch.randn(8, 8, dtype=torch.complex64)
     pairs = [(x, x.conj()), (x[:4], x[::2]), (x[:4], x[4:]), (x.real, x.imag), (x.imag, x.conj().imag)]

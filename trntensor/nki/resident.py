@@ -77,7 +77,7 @@ class Resident(OnDevice):
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
         return self.home.download(self).to(memory_format=memory_format)
 
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
         place = kwargs.get("device", args[0] if args else None)
         stays = place is None or place is self.device or isinstance(place, torch.dtype | Resident)
         return super().to(*args, **kwargs) if stays else self.cpu().to(*args, **kwargs)
@@ -94,7 +94,7 @@ class Resident(OnDevice):
         """The address of the contents, so that tests for overlap work."""
         return self.contents.data_ptr()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"resident {self.detach().cpu()!r}"
 
     def __format__(self, format_spec: str) -> str:

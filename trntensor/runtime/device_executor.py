@@ -115,12 +115,12 @@ class DeviceExecutor:
         extents = (nbasis, nocc, nvir, tensors[0].shape[2 if layout == "mnP" else 0])
         if choose_transform(extents, layout, self._dtype, there, self._device).executor != "nki":
             return None
-        return run_kernel(
-            self._device,
-            probes.transform(self._dtype, layout),
-            lambda: transform.transform(self._device, *map(self._offer, tensors), layout),
-            lambda: None,
-        )
+
+        def kernel() -> Tensor:
+            eri, c_occ, c_vir = map(self._offer, tensors)
+            return transform.transform(self._device, eri, c_occ, c_vir, layout)
+
+        return run_kernel(self._device, probes.transform(self._dtype, layout), kernel, lambda: None)
 
     def _place(self, step: Step, operands: Sequence[Value], into: Value | None) -> Place:
         if not self._can_upload():
