@@ -177,7 +177,7 @@ def test_wide_dtypes_are_refused_with_the_ways_out(report, dtype):
 def test_rounding_on_request(report):
     there = to_xla(np.array([1 / 3]), dtype=torch.float32)
     assert there.dtype == torch.float32 and report.to_device_bytes == 4
-    assert to_xla(there, dtype=torch.bfloat16).dtype == torch.bfloat16
+    assert to_xla(there, dtype="bf16").dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

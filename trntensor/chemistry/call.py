@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from trntensor.chemistry.blocks import fit
-from trntensor.contract.dtypes import read_dtype
 from trntensor.contract.einsum import einsum
 from trntensor.contract.run import exact_dtypes
 from trntensor.errors import CastingError, EinsumError
@@ -25,6 +24,7 @@ from trntensor.runtime.operands import (
     is_shareable,
     is_stored,
     read_block,
+    read_dtype,
     torch_dtype,
 )
 from trntensor.runtime.precision import normwise, split_resident

@@ -17,7 +17,7 @@ from trntensor.contract.arguments import (
     shape_of,
 )
 from trntensor.contract.arrays import contract_in_numpy, reindex
-from trntensor.contract.dtypes import Dtype, dtype_of, read_dtype, result_dtype
+from trntensor.contract.dtypes import Dtype, dtype_of, result_dtype
 from trntensor.contract.gradient import contract
 from trntensor.contract.job import common_device, is_transformed, needs_gradient
 from trntensor.contract.target import check_out, may_overlap
@@ -27,7 +27,7 @@ from trntensor.plan.cache import Entry, look_up
 from trntensor.plan.parse import Subscripts, quote
 from trntensor.runtime.device_executor import Uploads
 from trntensor.runtime.functional import bind_step
-from trntensor.runtime.operands import NUMPY_DTYPES, is_stored, read_block, write_block
+from trntensor.runtime.operands import NUMPY_DTYPES, is_stored, read_block, read_dtype, write_block
 
 
 @dataclass(frozen=True)

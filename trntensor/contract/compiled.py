@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trntensor.contract.dtypes import HALVES, read_dtype, result_dtype
+from trntensor.contract.dtypes import HALVES, result_dtype
 from trntensor.errors import CastingError
 from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.plan.cache import Request, look_up
 from trntensor.plan.paths import read_optimize
+from trntensor.runtime.operands import read_dtype
 
 _library = torch.library.Library("trntensor", "FRAGMENT")
 _library.define("einsum(str subscripts, Tensor[] operands, str optimize, ScalarType? dtype) -> Tensor")

@@ -24,30 +24,6 @@ STAND_INS = {
     torch.uint32: torch.int32,
     torch.uint64: torch.int64,
 }
-_NAMES = {
-    "bf16": torch.bfloat16,
-    "bfloat16": torch.bfloat16,
-    **{f"{prefix}{bits}": getattr(torch, f"float{bits}") for prefix in ("f", "fp") for bits in (32, 64)},
-    "fp16": torch.float16,
-    "f16": torch.float16,
-}
-
-
-def read_dtype(value: Any) -> Dtype:
-    """Read the argument `dtype`: torch's, NumPy's, or a name."""
-    if isinstance(value, torch.dtype):
-        return value
-    if isinstance(value, str) and value.lower() in _NAMES:
-        return _NAMES[value.lower()]
-    try:
-        dtype = np.dtype(value)
-    except TypeError:
-        dtype = None
-    if dtype is None or dtype.kind not in "biufcO":
-        raise CastingError(
-            f'dtype must be a numeric torch or NumPy dtype, or "bf16", "fp16", "f32" or "f64", not {value!r}'
-        )
-    return TORCH_DTYPES.get(dtype.newbyteorder("="), dtype)
 
 
 def dtype_of(operand: Any) -> Dtype:

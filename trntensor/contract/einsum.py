@@ -66,7 +66,7 @@ def einsum(
         and (out is not None or not beta)
         and args
     )
-    key = None
+    key: Any = None
     if is_dynamo_compiling():
         if is_plain and out is None and order is None:
             result = in_graph(args[0], args[1:], optimize, dtype)

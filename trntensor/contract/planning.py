@@ -12,7 +12,7 @@ from torch import Tensor
 from trntensor.contract.arguments import Options, shape_of, split_arguments
 from trntensor.contract.arrays import numpy_schedule
 from trntensor.contract.call import Call, perform, prepare
-from trntensor.contract.dtypes import dtype_of, read_dtype
+from trntensor.contract.dtypes import dtype_of
 from trntensor.contract.explain import StepReport, describe, report_steps, strategy_of, transposes
 from trntensor.contract.job import Job, bind
 from trntensor.errors import EinsumError
@@ -23,7 +23,7 @@ from trntensor.plan.network import to_positions
 from trntensor.plan.parse import Subscripts, quote
 from trntensor.plan.records import Shape, Step
 from trntensor.plan.schedule import Schedule
-from trntensor.runtime.operands import NUMPY_DTYPES
+from trntensor.runtime.operands import NUMPY_DTYPES, read_dtype
 
 __all__ = ["ContractionPlan", "clear_plan_cache", "estimate_flops", "plan_cache_info", "plan_contraction"]
 

@@ -1,11 +1,11 @@
-"""What every executor offers, and the loop that drives one through a program."""
+"""What every executor offers."""
 
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from trntensor.plan.records import Program, Step
+from trntensor.plan.records import Step
 
 V = TypeVar("V")
 
@@ -32,19 +32,3 @@ class Executor(Protocol[V]):
 
     def store(self, value: V) -> Tensor:
         """Round a value to the result dtype, once, and put it where the call's result belongs."""
-
-
-def run_program(
-    executor: Executor[V],
-    program: Program,
-    inputs: Sequence[V],
-    alpha: complex = 1,
-    beta: complex = 0,
-    into: V | None = None,
-) -> V:
-    """Run an einsum's program, in which each value is read once, and update `into` in its last step."""
-    values = dict(enumerate(inputs))
-    *inner, last = program.steps
-    for value, step in enumerate(inner, len(inputs)):
-        values[value] = executor.run(step, [values.pop(operand) for operand in step.operands])
-    return executor.run(last, [values.pop(operand) for operand in last.operands], alpha, beta, into)

@@ -1,4 +1,4 @@
-"""Arrays as tensors, and blocks of the operands that stay on disk: memory maps and HDF5 datasets."""
+"""NumPy's dtypes and arrays as torch's, and blocks of the operands that stay on disk: maps and datasets."""
 
 import mmap
 import sys
@@ -16,9 +16,33 @@ from trntensor.runtime.workspace import HUGE_PAGE, new_result
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 TORCH_DTYPES: dict[np.dtype, torch.dtype] = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
 NUMPY_DTYPES: dict[torch.dtype, np.dtype] = {ours: theirs for theirs, ours in TORCH_DTYPES.items()}
+_SHORT_NAMES = {
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    **{f"{prefix}{bits}": getattr(torch, f"float{bits}") for prefix in ("f", "fp") for bits in (32, 64)},
+    "fp16": torch.float16,
+    "f16": torch.float16,
+}
 
 # How much of a memory map is touched before its pages are dropped again.
 _WINDOW_BYTES = 2**21
+
+
+def read_dtype(value: Any) -> torch.dtype | np.dtype:
+    """Read the argument `dtype`: torch's, NumPy's, or a name."""
+    if isinstance(value, torch.dtype):
+        return value
+    if isinstance(value, str) and value.lower() in _SHORT_NAMES:
+        return _SHORT_NAMES[value.lower()]
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype.kind not in "biufcO":
+        raise CastingError(
+            f'dtype must be a numeric torch or NumPy dtype, or "bf16", "fp16", "f32" or "f64", not {value!r}'
+        )
+    return TORCH_DTYPES.get(dtype.newbyteorder("="), dtype)
 
 
 def torch_dtype(operand: Any) -> torch.dtype:

@@ -12,11 +12,11 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from trntensor.errors import CastingError, EinsumError
 from trntensor.nki.device import current_device, home_of, is_resident
 from trntensor.nki.launch import WIDE_DTYPES, unwrapped, wide_error
-from trntensor.runtime.operands import as_tensor
+from trntensor.runtime.operands import as_tensor, read_dtype
 from trntensor.runtime.precision import split_resident
 
 
-def to_xla(tensor: Tensor | np.ndarray, *, dtype: torch.dtype | None = None, precision: str = "fast") -> Any:
+def to_xla(tensor: Tensor | np.ndarray, *, dtype: Any = None, precision: str = "fast") -> Any:
     """Return a copy of a tensor on the device. Calls on resident tensors give resident results.
 
     Float64 is refused unless `dtype` rounds it or `precision="dd"` splits it into float32 words. With no
@@ -29,7 +29,7 @@ def to_xla(tensor: Tensor | np.ndarray, *, dtype: torch.dtype | None = None, pre
     if precision not in ("fast", "dd"):
         raise EinsumError(f'to_xla takes precision="fast" or "dd", not {precision!r}')
     if dtype is not None:
-        tensor = _cast(as_tensor(tensor), dtype)
+        tensor = _cast(as_tensor(tensor), read_dtype(dtype))
     device = current_device()
     if device is None:
         _warn_no_runtime()
@@ -63,9 +63,9 @@ def _check_tensor(function: str, tensor: object) -> None:
         raise TypeError(f"{function} takes a torch tensor or a NumPy array, not {type(tensor).__name__}")
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype | np.dtype) -> Tensor:
     if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"to_xla takes a torch dtype, such as torch.float32, not {dtype!r}")
+        raise CastingError(f"to_xla: no tensor can hold dtype {dtype}")
     if not torch.can_cast(tensor.dtype, dtype):
         raise CastingError(f"to_xla: casting {tensor.dtype} to {dtype} would lose more than precision")
     return tensor.to(dtype)
