@@ -120,6 +120,13 @@ FUNCTIONS = [
     lambda x, y: trntensor.ao_to_mo_transform(einsum("mn,nP->mnP", x, y), x[:, :1], x[:, 1:]) + 1,
     lambda x, y: (x.norm(), x.norm(dim=0), x.norm(1), torch.linalg.norm(x), torch.linalg.norm(x, ord=2)),
     lambda x, y: (opt_einsum.contract("ij,kj,kl", x, y, x), torch.tensordot(x, y, ([1, 0], [0, 1]))),
+    lambda x, y: (x.type(torch.float32).to(y), x.type(torch.int32)),
+    lambda x, y: (
+        np.float64(2) * x.float(),
+        np.float32(2) - x.bfloat16(),
+        np.float64(0) < y,
+        x / np.int64(2),
+    ),
     lambda x, y: (x[:0] @ y, x[:, :0] @ y[:0], x[:0].sum()),
     lambda x, y: (torch.complex(x, y).conj() * torch.complex(y, x)).sum().real + (x * 1j).abs(),
     lambda x, y: (x[x > 0].sum(), x[y > 0] * 2, torch.unique(x.round())),
@@ -193,6 +200,16 @@ def test_arrays_give_arrays():
         assert type(product) is np.ndarray and type(total) is np.float64 and not np.shares_memory(view, x)
         assert np.allclose(product, x @ y) and np.isclose(total, (x * y).sum())
     assert isinstance(captured(torch.from_numpy(x), y)[0], torch.Tensor)
+
+
+def test_numpys_arithmetic_is_recorded():
+    def function(x):
+        return np.exp(x) * np.arange(3), np.maximum(x, 0.1), np.ones((2, 3), np.float32) @ np.sqrt(np.abs(x))
+
+    captured = capture(function)
+    for x in np.random.default_rng(0).normal(size=(2, 3)).astype(np.float32):
+        assert_close(captured(x), function(x), rtol=1e-6, atol=0)
+    assert captured.cache_info()["misses"] == 1
 
 
 class Operations(TorchDispatchMode):

@@ -94,6 +94,8 @@ class Recorder(TorchFunctionMode):
             raise
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.type and len(args) == 2 and isinstance(args[1], torch.dtype):
+            func = Tensor.to
         name = name_of(func)
         leaves: list[Any] = []
         if func is torch.tensor and args and isinstance(args[0], np.ndarray):

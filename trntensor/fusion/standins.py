@@ -1,14 +1,27 @@
 """The tensors that a function sees while it is recorded: they have a shape and a place, and no data."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trntensor.fusion.graph import Facts
 from trntensor.fusion.refusals import CaptureError, user_line
 from trntensor.fusion.structure import builder, flatten
+from trntensor.runtime.operands import NUMPY_DTYPES, TORCH_DTYPES
+
+_OPERATORS: dict[np.ufunc, Callable[..., Tensor]] = {
+    **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.power: operator.pow},
+    **{np.divide: operator.truediv, np.floor_divide: operator.floordiv, np.remainder: operator.mod},
+    **{np.less: operator.lt, np.less_equal: operator.le, np.equal: operator.eq, np.not_equal: operator.ne},
+    **{np.greater: operator.gt, np.greater_equal: operator.ge, np.matmul: operator.matmul},
+}
+_SAME_NAMES = "negative absolute square sqrt exp log tanh maximum minimum"
+_UFUNCS = _OPERATORS | {getattr(np, name): getattr(torch, name) for name in _SAME_NAMES.split()}
 
 
 @dataclass
@@ -57,6 +70,22 @@ class StandIn(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls.__torch_function__(func, types, args, kwargs)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Record NumPy's arithmetic, as in `x * array`, in the dtypes that NumPy would use."""
+        is_plain = method == "__call__" and not options
+        if is_plain and ufunc in _OPERATORS and isinstance(inputs[0], np.generic):
+            return _OPERATORS[ufunc](inputs[0].item(), inputs[1])  # beside a tensor it is a plain number
+        kinds = [_numpy_kind(each) for each in inputs]
+        if not (is_plain and ufunc in _UFUNCS and all(kind is not None for kind in kinds)):
+            arrays = [np.asarray(each) if isinstance(each, StandIn) else each for each in inputs]
+            return getattr(ufunc, method)(*arrays, **options)
+        dtypes = [TORCH_DTYPES[dtype] for dtype in ufunc.resolve_dtypes((*kinds, None))]
+        tensors = [
+            each.to(dtype) if isinstance(each, Tensor) else torch.as_tensor(each, dtype=dtype)
+            for each, dtype in zip(inputs, dtypes, strict=False)
+        ]
+        return _UFUNCS[ufunc](*tensors)
+
     def escaped(self) -> Tensor:
         """The data of a stand-in that outlived its recording, as a table built on first use may."""
         if self._data is None:
@@ -70,6 +99,13 @@ class StandIn(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<tensor being recorded: shape {tuple(self.meta.shape)}, {self.meta.dtype}>"
+
+
+def _numpy_kind(operand: Any) -> Any:
+    """An operand's dtype as NumPy would see it, or None if it would see none."""
+    if isinstance(operand, Tensor):
+        return NUMPY_DTYPES.get(operand.dtype)
+    return type(operand) if type(operand) in (int, float, complex) else getattr(operand, "dtype", None)
 
 
 def meta_like(tensor: Tensor) -> Tensor:

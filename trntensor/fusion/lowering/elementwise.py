@@ -123,10 +123,11 @@ def power(emit: Emit, input: Any, exponent: Any) -> StandIn:
 
 def converted(emit: Emit, input: Any, dtype: Any) -> StandIn:
     (meta,) = metas_of(input)
+    require(isinstance(dtype, torch.dtype))
     if dtype == meta.dtype:
         return input
     # Tiles of 16-bit values are held in float32, and would skip the rounding that such a cast asks for.
-    require(isinstance(dtype, torch.dtype) and dtype.itemsize >= 4 and torch.can_cast(meta.dtype, dtype))
+    require(dtype.itemsize >= 4 and torch.can_cast(meta.dtype, dtype))
     return elementwise("cast", emit, input, dtype=dtype)
 
 
