@@ -8,7 +8,7 @@ from tests.einsum.cases import awkward
 from trntensor import plan_contraction
 from trntensor.plan.lowering import candidates, lower
 from trntensor.plan.nest import contiguous_strides, nest
-from trntensor.runtime.host_nest import run_nest
+from trntensor.runtime.host_nest import BoundNest
 
 
 @settings(max_examples=80)
@@ -16,7 +16,7 @@ from trntensor.runtime.host_nest import run_nest
 def test_every_candidate_is_right_and_keeps_to_its_room(seed, room):
     rng = np.random.default_rng(seed)
     batch, m, n, k = (list(labels[: rng.integers(0, 3)]) for labels in ("bB", "mM", "nN", "kK"))
-    extents = {label: int(rng.choice([1, 2, 3, 5])) for label in batch + m + n + k}
+    extents = {label: int(rng.choice([1, 2, 3, 5, 8])) for label in batch + m + n + k}
     terms = ["".join(rng.permutation(term)) for term in (batch + m + k, batch + n + k, batch + m + n)]
     subscripts = "{},{}->{}".format(*terms)
     a, b, c = (torch.from_numpy(awkward(rng, [extents[label] for label in term])) for term in terms)
@@ -28,9 +28,9 @@ def test_every_candidate_is_right_and_keeps_to_its_room(seed, room):
     assert found
     for lowering in found[:: 1 + len(found) // 12]:
         assert lowering.scratch_elements <= room
-        run_nest(lowering, a, b, c.fill_(torch.nan), 1, 0)
+        BoundNest(lowering).run(a, b, c.fill_(torch.nan), 1, 0)
         assert torch.equal(c, want)
-        run_nest(lowering, a, b, c, 2, -3)
+        BoundNest(lowering).run(a, b, c, 2, -3)
         assert torch.equal(c, -want)
 
 

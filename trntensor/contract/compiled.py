@@ -4,7 +4,6 @@ Dynamo cannot trace the planner. A plain call becomes one operator, which the co
 into the planned steps; any other call breaks the graph and runs as it would uncompiled.
 """
 
-import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,9 +32,7 @@ def _planned(subscripts: str, operands: Sequence[Tensor], optimize: str, asked: 
     values = [operand.to(dtype).to(work) for operand in operands]
     with torch._C._DisableAutocast():
         for step in steps:
-            terms = (*step.equation.inputs, step.equation.output)
-            *inputs, output = ("".join(string.ascii_letters[index] for index in term) for term in terms)
-            result = torch.einsum(f"{','.join(inputs)}->{output}", *(values[n] for n in step.operands))
+            result = torch.einsum(step.equation.letters(), *(values[n] for n in step.operands))
             values.append(result.to(work))
     return values[-1].to(dtype)
 

@@ -119,10 +119,11 @@ def _general(args: tuple[Any, ...], given: dict[str, Any], key: Any) -> Any:
         return handle_torch_function(einsum, watched, *args, **given)
     update = [given.pop(name) for name in ("alpha", "beta", "out", "dtype", "order", "casting")]
     call = prepare(subscripts, operands, Options.read(**given), *update)
-    result = perform(call)
-    is_as_given = len(call.operands) == len(operands) and all(map(is_, call.operands, operands))
-    if key is not None and is_as_given:
-        updates = call.out is not None or call.order is not None or call.alpha != 1
-        if (function := (updating_shortcut if updates else shortcut)(call)) is not None:
+    if key is not None and len(call.operands) == len(operands) and all(map(is_, call.operands, operands)):
+        if call.out is not None or call.order is not None or call.alpha != 1:
+            if (function := updating_shortcut(call)) is not None:
+                add_shortcut(key, call.entry, function)
+        elif (function := shortcut(call)) is not None:
             add_shortcut(key, call.entry, function)
-    return result
+            return function(*operands)  # so that a repeat gives the same bits
+    return perform(call)

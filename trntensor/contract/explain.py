@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
 
 from trntensor.contract.job import Job, fused_choice
 from trntensor.plan.limits import format_bytes
-from trntensor.plan.lowering import MAX_SCRATCH_BYTES
+from trntensor.plan.lowering import MANY_LOOPS, MAX_SCRATCH_BYTES
 from trntensor.plan.nest import contiguous_strides, nest
 from trntensor.plan.records import Program, Step
 from trntensor.plan.schedule import Schedule
@@ -117,14 +118,12 @@ def _packing(step: Step, job: Job | None, is_last: bool, in_full: bool) -> tuple
     if len(step.operands) == 1:
         return (), 0
     whole = min(room, sum(sizes) * job.work.itemsize)
-    if job.kind != "host" or not in_full or max(sizes) >= 2**60:
+    if job.kind != "host" or not in_full or max(sizes) >= 2**40 or len(equation.extents) > MANY_LOOPS:
         return ("left", "right") if _unfolded(step) else (), whole if job.kind == "host" else 0
     a, b = (contiguous_strides(equation.shape(term)) for term in equation.inputs)
     c = None if is_last and not job.schedule.cuts else contiguous_strides(step.shape)
-    lowering, _ = bind(step, a, b, c, job.work.itemsize, torch.get_num_threads(), job.scratch_bytes)
-    copies = tuple(name for name, order in zip(_TENSORS, lowering.packs, strict=True) if order is not None)
-    if lowering.groups is None:
-        copies = ()  # its buffer holds products
+    lowering = bind(step, a, b, c, job.work.itemsize, torch.get_num_threads(), job.scratch_bytes)[0].lowering
+    copies = tuple(compress(_TENSORS, lowering.copies))
     return copies, whole if copies and is_small(step) else lowering.scratch_elements * job.work.itemsize
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -21,13 +23,19 @@ from trntensor.runtime.workspace import Scratch, new_result
 
 Function = Callable[..., Any]
 
+# Over this few points, NumPy's plain loops are done before arrays could be made tensors.
+_TINY_POINTS = 2**12
+
 
 def shortcut(call: Call) -> Function | None:
     """Return a function of operands with the same types, shapes, dtypes and devices, if there is one."""
     job = _plain_job(call)
     if job is None or (call.is_view and not call.gives_tensor):
         return None
-    program = job.schedule.program
+    equation, program = call.entry.equation, job.schedule.program
+    is_tiny = prod(equation.extents) <= _TINY_POINTS and len(equation.extents) <= len(ascii_letters)
+    if is_tiny and not call.gives_tensor and len(call.operands) <= 2:
+        return partial(np.einsum, equation.letters())
     function = functional = bind_program(program, job.device.type != "cpu" and not is_inexact(job.dtype))
     if job.kind == "host" and not all(step.is_view or is_small(step) for step in program.steps):
         strided = _on_host(job)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from trntensor.plan.lowering import natural_orders, result_order, time_with
+from trntensor.plan.lowering import MANY_LOOPS, natural_orders, result_order, time_with
 from trntensor.plan.nest import contiguous_strides
 from trntensor.plan.network import Legs, Network, Path
 from trntensor.plan.paths import find_path, read_optimize
@@ -13,7 +13,7 @@ from trntensor.plan.records import Equation, Indices, Program, Step
 
 # The orders of only the largest intermediates are weighed by the host's cost model, which takes time.
 _MAX_WEIGHED = 12
-_WEIGHED_ELEMENTS = range(2**15, 2**40)
+_WEIGHED_ELEMENTS = range(2**15, 2**34)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ def build_tree(equation: Equation, path: Path, extents: Sequence[int] | None = N
             use = _Use(other, legs[partner], legs[reader[node]])
             left, right = map(term, pair)
             order = min(_gemm_orders(left, right, legs[node]), key=use.breaks)
-            if extents is not None and node in weighed:
+            indices = max(len({*left, *right}), len(legs[node] | legs[partner]))
+            if extents is not None and node in weighed and indices <= MANY_LOOPS:
                 order = _weighed_order(left, right, order, use, network.extents)
         value[node] = len(terms)
         terms.append(order)

@@ -3,32 +3,60 @@
 from collections import defaultdict
 from math import prod
 
+from trntensor.plan.nest import contiguous_strides
 from trntensor.plan.tiles import A, B, C, Group, Lowering
 
 Events = defaultdict[str, float]
 
 # Nanoseconds for each event, on two threads and float64.
 COSTS = {
-    "call": 4000.0,  # of a torch operation, with its views
-    "item": 60.0,  # of a batched GEMM
-    "loose item": 2500.0,  # the same, when C is not dense and torch loops over the batch
-    "multiply-add": 0.021,
-    "panel element": 0.15,  # BLAS packs both operands of every GEMM
-    "result element": 0.2,
-    "narrow row": 2.0,  # each start of a short row of C, for every 8 of k
-    "vector element": 0.3,  # of a matrix in a matrix-vector product
-    "copied element": 0.25,
-    "copied run": 4.0,
-    "near gather": 0.3,  # a strided read whose cache line is used again soon
-    "far gather": 1.8,
-    "product element": 0.3,
-    "summed element": 0.2,
-    "spilled element": 0.3,  # of a packed block too large for the cache
-    "scattered run": 10.0,  # each short run of a large tensor that a GEMM reads or writes in place
+    "call": 16000.0,
+    "item": 67.0,
+    "loose item": 6200.0,
+    "multiply-add": 0.036,
+    "batched multiply-add": 0.033,
+    "unshared multiply-add": 0.0082,
+    "edge multiply-add": 0.026,
+    "left": 0.55,
+    "left, turned": 0.91,
+    "left, both turned": 1.5,
+    "right": 0.47,
+    "right, turned": 0.44,
+    "batched left": 0.44,
+    "batched left, turned": 0.63,
+    "batched left, both turned": 1.2,
+    "batched right": 0.28,
+    "batched right, turned": 0.33,
+    "far left": 0.23,
+    "far right": 0.01,
+    "result": 0.24,
+    "result row": 2.4,
+    "vector": 0.27,
+    "vector, turned": 0.44,
+    "vector run": 1.0,
+    "batched vector": 0.19,
+    "batched vector, turned": 0.27,
+    "batched vector run": 0.4,
+    "scattered run": 2.5,
+    "copied": 0.36,
+    "copied run": 2.4,
+    "near gather": 0.63,
+    "far gather": 0.84,
+    "sparse line": 0.4,
+    "cut run": 4.0,
+    "product": 0.17,
+    "product run": 1.4,
+    "summed": 0.55,
+    "summed run": 2.8,
+    "uncached gather": 0.53,
+    "spilled": 0.17,
 }
 CACHE_BYTES = 2**20  # for each thread
 _SERIAL_ELEMENTS = 2**15  # torch gives an elementwise operation one thread below this
-_LINE_BYTES = 64
+_SERIAL_MULTIPLY_ADDS = 2**15
+_SHARED_EXTENT = 200  # BLAS divides a result with no longer side poorly among threads
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
+_NEAR_LINES, _CACHED_LINES = 2**9, 2**14
 
 
 def nanoseconds(lowering: Lowering, itemsize: int, threads: int) -> float:
@@ -50,80 +78,107 @@ def events(lowering: Lowering, itemsize: int, threads: int) -> dict[str, float]:
             continue
         block = lowering.packed_elements(tensor)
         if tensor == C and lowering.reduced:
-            summed = prod(lowering.tiles[at] for at in lowering.reduced)
-            moved, calls = blocks * block / summed, calls + 2 * blocks
-            work["summed element"] += blocks * block
+            moved = blocks * block / prod(lowering.tiles[at] for at in lowering.reduced)
+            calls += 2 * blocks
+            work["summed"] += blocks * block
+            work["summed run"] += blocks * block / lowering.tiles[order[-1]]
             order = tuple(at for at in order if at not in lowering.reduced)
         else:
             moved = lowering.size(tensor) * lowering.passes(tensor)
             calls += moved / block
-        _count_copy(work, lowering, tensor, order, moved * (threads if block < _SERIAL_ELEMENTS else 1))
+        _count_copy(
+            work, lowering, tensor, order, moved * (threads if block < _SERIAL_ELEMENTS else 1), itemsize
+        )
         if block * itemsize > CACHE_BYTES * threads:
-            work["spilled element"] += moved * min(1, block * itemsize / (16 * CACHE_BYTES)) ** 0.5
+            work["spilled"] += moved * min(1, block * itemsize / (16 * CACHE_BYTES)) ** 0.5
     scale = 2 / threads * max(itemsize, 4) / 8
     loose = work.pop("loose item", 0)
     return {"call": calls, "loose item": loose, **{event: count * scale for event, count in work.items()}}
 
 
 def _count_gemm(work: Events, lowering: Lowering, volume: int, itemsize: int, threads: int) -> None:
-    assert lowering.groups is not None
-    batch, m, n, k = (prod(lowering.tiles[at] for at in group) for group in lowering.groups)
-    items = volume / (m * n * k)
-    strides = [lowering.matrix(tensor, lowering.tiles) for tensor in (A, B, C)]
-    row, dense = n, True
-    if (order := lowering.packs[C]) is not None:
-        row = m if order and order[-1] in lowering.groups[1] else n
-    elif (c := strides[C]) is not None:
-        row = n if c[2] == 1 and n > 1 else m
-        dense = c[0] == m * n and (min(m, n) == 1 and c[1] * c[2] == n or max(c[1:]) == row)
-    work["item" if batch == 1 or dense else "loose item"] += items
-    # One small GEMM, or a batch that torch loops over, leaves threads idle.
-    spread = threads if (batch == 1 or not dense) and m * n * k < 2**17 else 1
-    if min(m, n) == 1:
-        work["vector element"] += volume * (threads if batch == 1 else 1)
+    gemm = lowering.gemm(lowering.tiles)
+    rows, columns, k = gemm.rows, gemm.columns, gemm.k
+    items = volume / (rows * columns * k)
+    is_batched = gemm.batch > 1 and gemm.is_dense
+    work["item" if gemm.batch == 1 or is_batched else "loose item"] += items
+    kind = "batched " if is_batched else ""
+    # Threads take whole items of a batch, and leave a small GEMM to one of them.
+    spread = -(-gemm.batch // threads) * threads / gemm.batch if is_batched else 1
+    if not is_batched and rows * columns * k < _SERIAL_MULTIPLY_ADDS:
+        spread = threads
+    items *= spread
+    left_turned, right_turned = gemm.left[2] != 1, gemm.right[2] != 1 or columns == 1
+    if rows == 1:
+        work[kind + "vector" + ", turned" * right_turned] += items * columns * k
+        work[kind + "vector run"] += items * (columns if right_turned else k)
+        if left_turned or min(gemm.right[1:]) > 1 or (columns == 1 and gemm.right[1] > 1):
+            work["far gather"] += items * k
     else:
-        work["multiply-add"] += volume * spread
-        work["panel element"] += items * (m + n) * k * spread
-        work["narrow row"] += volume / row / 8 * (row < 32) * spread
-    work["result element"] += items * m * n
-    for tensor, (rows, columns) in enumerate(((m, k), (k, n), (m, n))):
-        stride = strides[tensor]
-        if lowering.packs[tensor] is None and stride and lowering.size(tensor) * itemsize > CACHE_BYTES:
-            run, lead = (columns, stride[1]) if stride[2] == 1 else (rows, stride[2])
-            if lead > run:
-                work["scattered run"] += items * rows * columns / run
+        work[kind + "multiply-add"] += volume * spread
+        work["edge multiply-add"] += items * k * (-columns % 8 * rows + -rows % 4 * columns)
+        if not is_batched and max(rows, columns) < _SHARED_EXTENT:
+            work["unshared multiply-add"] += volume
+        turns = ", both turned" if left_turned and right_turned else ", turned" * left_turned
+        work[kind + "left" + turns] += items * rows * k
+        work[kind + "right" + ", turned" * right_turned] += items * columns * k
+        # Each step along k then lands on another page.
+        work["far left"] += items * rows * k * (gemm.left[2] * itemsize >= _PAGE_BYTES)
+        work["far right"] += items * columns * k * (gemm.right[1] * itemsize >= _PAGE_BYTES)
+    work["result"] += items * rows * columns
+    work["result row"] += items * rows
+    tensors = (B, A, C) if gemm.is_swapped else (A, B, C)
+    blocks = ((rows, k, gemm.left), (k, columns, gemm.right), (rows, columns, gemm.result))
+    for tensor, (height, width, strides) in zip(tensors, blocks, strict=True):
+        run, lead = (width, strides[1]) if strides[2] == 1 else (height, strides[2])
+        if lead > run and lowering.size(tensor) * itemsize > CACHE_BYTES:
+            work["scattered run"] += items * height * width / run
 
 
 def _count_product(work: Events, lowering: Lowering, volume: int) -> None:
-    work["product element"] += volume
+    work["product"] += volume
     inside = [at for at, tile in enumerate(lowering.tiles) if tile > 1]
     order = lowering.packs[C] or tuple(sorted(inside, key=lambda at: -lowering.loops[at].strides[C]))
     if order:
-        work["copied run"] += volume / lowering.tiles[order[-1]] * (2 if lowering.reduced else 1)
+        work["product run"] += volume / lowering.tiles[order[-1]]
         for tensor in (A, B):
-            if lowering.loops[order[-1]].strides[tensor] > 1:
-                _count_gather(work, lowering, tensor, order, volume)
+            axes = [(lowering.tiles[at], lowering.loops[at].strides[tensor]) for at in order]
+            if axes[-1][1] > 1:
+                _count_gather(work, axes, volume)
 
 
-def _count_copy(work: Events, lowering: Lowering, tensor: int, order: Group, moved: float) -> None:
-    work["copied element"] += moved
-    run = 1
-    for at in reversed(order):
-        if lowering.loops[at].strides[tensor] != run:
-            break
-        run *= lowering.tiles[at]
-    if run == 1 and order:
-        run = lowering.tiles[order[-1]]
-        _count_gather(work, lowering, tensor, order, moved)
-    work["copied run"] += moved / run
-
-
-def _count_gather(work: Events, lowering: Lowering, tensor: int, order: Group, moved: float) -> None:
-    """Charge strided access by the cache lines that are touched before the first is wanted again."""
-    held = [at for at in order if lowering.loops[at].strides[tensor]]
-    fastest = min(held, key=lambda at: lowering.loops[at].strides[tensor], default=None)
-    if fastest is None:
+def _count_copy(
+    work: Events, lowering: Lowering, tensor: int, order: Group, moved: float, itemsize: int
+) -> None:
+    work["copied"] += moved
+    tiles = [lowering.tiles[at] for at in order]
+    lying = [lowering.loops[at].strides[tensor] for at in order]
+    # Each axis as (extent, stride written, stride read). Torch goes in the order of what it writes.
+    strides = (lying, contiguous_strides(tiles)) if tensor == C else (contiguous_strides(tiles), lying)
+    axes = sorted(zip(tiles, *strides, strict=True), key=lambda axis: -axis[1])
+    if not axes:
         return
-    lines = prod(lowering.tiles[at] for at in held[held.index(fastest) + 1 :])
-    is_far = lines * _LINE_BYTES > CACHE_BYTES // 8 or lowering.loops[fastest].strides[tensor] >= 8
-    work["far gather" if is_far else "near gather"] += moved
+    run = 1
+    for tile, written, read in reversed(axes):
+        if written != run or read != run:
+            break
+        run *= tile
+    if run == 1:
+        run = axes[-1][0]
+        _count_gather(work, [(tile, read) for tile, _, read in axes], moved)
+    work["copied run"] += moved / run
+    # The block is in pieces within its tensor, and a piece shorter than a cache line wastes the rest.
+    piece = 1
+    for stride, tile in sorted(zip(lying, tiles, strict=True)):
+        piece *= tile if stride == piece else 1
+    work["cut run" if piece * itemsize >= _LINE_BYTES else "sparse line"] += moved / piece
+
+
+def _count_gather(work: Events, axes: list[tuple[int, int]], moved: float) -> None:
+    """Charge strided reads by the cache lines that are touched before the first is wanted again."""
+    axes = [(tile, stride) for tile, stride in axes if stride]
+    if axes:
+        fastest = min(range(len(axes)), key=lambda axis: axes[axis][1])
+        lines = prod(tile for tile, _ in axes[fastest + 1 :])
+        work["far gather" if lines > _NEAR_LINES else "near gather"] += moved
+        work["uncached gather"] += moved * (lines > _CACHED_LINES)

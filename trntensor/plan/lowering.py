@@ -11,10 +11,13 @@ from trntensor.plan.records import Indices, Shape, Step
 from trntensor.plan.tiles import ROLES, A, B, C, Group, Lowering
 
 MAX_SCRATCH_BYTES = 2**28  # for one step, when no limit is given
+MANY_LOOPS = 9  # past this, weighing every grouping would take longer than the step
 _BLOCKS = (0.5, 2, 8)  # the sizes tried for a packed block, in units of the threads' caches
 _MAX_PRODUCT_REUSE = 4  # with a larger GEMM, an elementwise product is not worth weighing
+_MAX_SKINNY = 256
 _MAX_CALLS = 2**14  # unless memory is short
-_ORDER_MARGIN = 1.1  # what a result laid out as its subscripts read may cost over the best
+_COPY_MARGIN = 1.08  # for each packed tensor: the time of a copy is the least certain
+_ORDER_MARGIN = 1.05  # what a result laid out as its subscripts read may cost over the best
 
 
 @lru_cache(maxsize=4096)
@@ -24,8 +27,8 @@ def lower(
     """Return the cheapest lowering whose packed blocks fit `scratch_bytes`, and its time in nanoseconds."""
     room = (MAX_SCRATCH_BYTES if scratch_bytes is None else min(scratch_bytes, MAX_SCRATCH_BYTES)) // itemsize
     found = (
-        (lowering, nanoseconds(lowering, itemsize, threads))
-        for lowering in candidates(loops, CACHE_BYTES * threads // itemsize, room)
+        (lowering, nanoseconds(lowering, itemsize, threads) * _COPY_MARGIN ** sum(lowering.copies))
+        for lowering in candidates(loops, CACHE_BYTES * threads // itemsize, room, threads)
     )
     return min(found, key=lambda pair: pair[1])
 
@@ -82,7 +85,7 @@ def natural_orders(step: Step, a_strides: Shape, b_strides: Shape) -> list[Indic
     return list(dict.fromkeys(orders))
 
 
-def candidates(loops: tuple[Loop, ...], cache: int, room: int) -> Iterator[Lowering]:
+def candidates(loops: tuple[Loop, ...], cache: int, room: int, threads: int = 2) -> Iterator[Lowering]:
     """Yield the lowerings worth weighing. `cache` and `room` are in elements."""
     batch, m, n, k = (
         prod(loop.extent for loop in loops if loop.role == role) for role in ("batch", "m", "n", "k")
@@ -93,26 +96,59 @@ def candidates(loops: tuple[Loop, ...], cache: int, room: int) -> Iterator[Lower
     whole = tuple(loop.extent for loop in loops)
     if min(m, n, k) <= _MAX_PRODUCT_REUSE:
         yield _fit(Lowering(loops, whole, None), min(cache // 2, room // 2), by_stride=True)
-    if k == 1 and min(m, n) <= _MAX_PRODUCT_REUSE:
+    if k == 1:
         return
+    sizes = (*(_BLOCKS if len(loops) <= MANY_LOOPS else _BLOCKS[1:2]), room)
     seen: set[Lowering] = set()
-    for groups in _groupings(loops):
-        inside = {at for group in groups for at in group}
-        start = Lowering(loops, tuple(whole[at] if at in inside else 1 for at in range(len(loops))), groups)
-        if prod(start.counts) > _MAX_CALLS:
-            continue
+    for start in _starts(loops, threads):
         largest = max(map(start.packed_elements, (A, B, C)))
         if largest <= room // 4:
             yield start
-        for block in dict.fromkeys(min(int(cache * size), room // 4) for size in (*_BLOCKS, room)):
+        for block in dict.fromkeys(min(int(cache * size), room // 4) for size in sizes):
             for by_stride in (False, True) if largest > block else ():
                 if (lowering := _fit(start, block, by_stride)) not in seen:
                     seen.add(lowering)
                     yield lowering
 
 
+def _starts(loops: tuple[Loop, ...], threads: int) -> Iterator[Lowering]:
+    """Yield a lowering for each grouping, with the grouped loops whole."""
+    for groups in _groupings(loops):
+        inside = {at for group in groups for at in group}
+        start = Lowering(
+            loops, tuple(loop.extent if at in inside else 1 for at, loop in enumerate(loops)), groups
+        )
+        if prod(start.counts) <= _MAX_CALLS:
+            yield start
+        if not groups[0] and threads > 1:
+            yield from _shared_out(start, threads)
+
+
+def _shared_out(start: Lowering, threads: int) -> Iterator[Lowering]:
+    """Turn one skinny GEMM into a batch with an item for each thread. BLAS divides such work poorly."""
+    assert start.groups is not None
+    extents = [prod(start.tiles[at] for at in group) for group in start.groups[1:]]
+    if min(extents) > _MAX_SKINNY or prod(start.counts) > _MAX_CALLS:
+        return
+    group = start.groups[1 + extents.index(max(extents))]
+    if not group:
+        return
+    at, loop = group[0], start.loops[group[0]]
+    counts = (*range(threads, 4 * threads + 1, threads), *range(threads + 1, 8 * threads))
+    parts = next((count for count in counts if loop.extent % count == 0 and count < loop.extent), None)
+    if parts is not None:
+        size = loop.extent // parts
+        a, b, c = (stride * size for stride in loop.strides)
+        pair = Loop(loop.role, parts, (a, b, c)), Loop(loop.role, size, loop.strides)
+        _, m, n, k = (tuple(other + (other >= at) for other in group) for group in start.groups)
+        loops = (*start.loops[:at], *pair, *start.loops[at + 1 :])
+        yield Lowering(loops, (*start.tiles[:at], parts, size, *start.tiles[at + 1 :]), ((at,), m, n, k))
+
+
 def _groupings(loops: tuple[Loop, ...]) -> Iterator[tuple[Group, Group, Group, Group]]:
     """Yield choices of the primitive's batch, m, n and k. Loops left out run in Python."""
+
+    sizes = [prod(loop.extent for loop in loops if loop.role in roles) for roles in ROLES]
 
     def having(*roles: str) -> list[int]:
         return [at for at, loop in enumerate(loops) if loop.role in roles]
@@ -124,6 +160,8 @@ def _groupings(loops: tuple[Loop, ...]) -> Iterator[tuple[Group, Group, Group, G
         own = having(role)
         holders = [tensor for tensor in (A, B, C) if role in ROLES[tensor]]
         found = [ordered(own, tensor) for tensor in holders]
+        if len(loops) > MANY_LOOPS:
+            return [ordered(own, max(holders, key=sizes.__getitem__))]
         if len(own) > 1:
             found += [group[-1:] for group in found] + [(max(own, key=lambda at: loops[at].extent),)]
         return list(dict.fromkeys(found))

@@ -1,9 +1,10 @@
 """The frozen values that pass from planning to the executors."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from string import ascii_letters
 from typing import Literal
 
 Indices = tuple[int, ...]
@@ -37,6 +38,10 @@ class Equation:
         gap = "" if all(len(name) == 1 for name in names) else " "
         *inputs, output = (gap.join(names[index] for index in term) for term in (*self.inputs, self.output))
         return f"{','.join(inputs)}->{output}"
+
+    def letters(self) -> str:
+        """Write the equation as subscripts that NumPy and torch read. It has at most 52 indices."""
+        return replace(self, labels=tuple(ascii_letters[: len(self.extents)])).spell()
 
     @staticmethod
     def numbered(
@@ -91,6 +96,11 @@ class Step:
         """The extents (batch, m, n, k) of a pairwise step."""
         batch, m, n, k = (self.equation.size(indices) for indices in self.roles.values())
         return batch, m, n, k
+
+    @cached_property
+    def largest(self) -> int:
+        """The elements of the largest of its operands and its result."""
+        return max(map(self.equation.size, (*self.equation.inputs, self.equation.output)))
 
     @property
     def flops(self) -> int:

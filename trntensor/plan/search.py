@@ -13,7 +13,7 @@ from trntensor.plan.records import Equation
 
 MAX_EXACT = 10  # operands; the exact search takes three times as long with each one more
 _WINDOW = 7  # leaves of a subtree that is searched again exactly
-_MAX_WINDOWS = 64
+_MAX_WINDOWS = 32
 _FLOPS_PER_WINDOW = 10**6  # a window is not worth its time on less
 _MAX_SHARING = 100_000  # pairs of operands with a common index, all of which opt_einsum's greedy weighs
 
@@ -43,14 +43,16 @@ def exact(network: Network) -> Path:
     path = greedy(network)
     if len(path) < 2:
         return path
-    # The search would set scalars aside and multiply them in last. An index common to all prevents that.
-    common = len(network.extents)
+    # Indices that have the same holders act as one, and the search is quicker with fewer. It would set
+    # scalars aside and multiply them in last, which an index common to all prevents.
+    terms = (*network.inputs, network.output)
+    merged = {frozenset(range(len(terms))): 1}
+    for index in sorted(frozenset().union(*terms)):
+        holders = frozenset(number for number, term in enumerate(terms) if index in term)
+        merged[holders] = merged.get(holders, 1) * network.extents[index]
+    *inputs, output = ({at for at, holders in enumerate(merged) if n in holders} for n in range(len(terms)))
     search = paths.DynamicProgramming(minimize="flops", cost_cap=network.cost(path)[0] + 1, search_outer=True)
-    steps = search(
-        [term | {common} for term in network.inputs],
-        network.output | {common},
-        dict(enumerate((*network.extents, 1))),
-    )
+    steps = search(inputs, output, dict(enumerate(merged.values())))
     return min(path, from_positions(network, steps), key=network.cost)
 
 

@@ -33,11 +33,15 @@ def bind_step(step: Step, integer: bool = False) -> Function:
         return _compose(torch.mul, *stages, _reshape(equation.shape(output), step.shape))
     if equation.size(right) > equation.size(left):  # if one must be copied, let it be the smaller
         k = tuple(index for index in right if index in k)
-    swap = output == batch + n + m != batch + m + n
+    # BLAS is quicker with a vector as a row.
+    swap = output == batch + n + m != batch + m + n or bool(m and not n)
     if swap:
         left, right, m, n = right, left, n, m
     lead = [batch] if batch else []
     product: Function = _integer_product if integer else torch.bmm if batch else torch.mm
+    if not (batch or m or n or integer):
+        vectors = _arrange(equation, left, [k]), _arrange(equation, right, [k])
+        return _compose(torch.dot, *vectors, _reshape((), step.shape))
     natural = batch + m + n
     finish = [
         *_reshape(tuple(map(equation.size, (*lead, m, n))), equation.shape(natural)),

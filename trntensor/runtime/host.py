@@ -9,9 +9,8 @@ from torch import Tensor
 from trntensor.plan.lowering import lower, result_order
 from trntensor.plan.nest import nest, strides_in_order
 from trntensor.plan.records import Shape, Step
-from trntensor.plan.tiles import Lowering
 from trntensor.runtime.functional import bind_step
-from trntensor.runtime.host_nest import run_nest, update
+from trntensor.runtime.host_nest import BoundNest, update
 from trntensor.runtime.workspace import new_result
 
 # Below this many elements in each tensor, choosing a lowering costs more than the copies that it saves.
@@ -19,8 +18,7 @@ SMALL_ELEMENTS = 2**14
 
 
 def is_small(step: Step) -> bool:
-    equation = step.equation
-    return all(equation.size(term) <= SMALL_ELEMENTS for term in (*equation.inputs, equation.output))
+    return step.largest <= SMALL_ELEMENTS
 
 
 class HostExecutor:
@@ -56,12 +54,12 @@ class HostExecutor:
             return self._sum(step, operands[0], alpha, beta, into)
         a, b = operands
         strides = (a.stride(), b.stride(), None if into is None else into.stride())
-        lowering, c_strides = bind(
+        bound, c_strides = bind(
             step, *strides, self.dtype.itemsize, torch.get_num_threads(), self.scratch_bytes
         )
         if into is None:
             into = new_result(step.shape, self.dtype).as_strided_(step.shape, c_strides)
-        run_nest(lowering, a, b, into, alpha, beta)
+        bound.run(a, b, into, alpha, beta)
         return into
 
     def _sum(self, step: Step, operand: Tensor, alpha: complex, beta: complex, into: Tensor | None) -> Tensor:
@@ -91,7 +89,7 @@ class HostExecutor:
         return into
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2048)
 def bind(
     step: Step,
     a_strides: Shape,
@@ -100,9 +98,10 @@ def bind(
     itemsize: int,
     threads: int,
     scratch_bytes: int | None,
-) -> tuple[Lowering, Shape]:
+) -> tuple[BoundNest, Shape]:
     """Lower a pairwise step for these strides. If the result's are None, choose them too."""
     if c_strides is None:
         order, _ = result_order(step, a_strides, b_strides, itemsize, threads)
         c_strides = strides_in_order(step.equation.output, order, step.equation.extents)
-    return lower(nest(step, a_strides, b_strides, c_strides), itemsize, threads, scratch_bytes)[0], c_strides
+    lowering, _ = lower(nest(step, a_strides, b_strides, c_strides), itemsize, threads, scratch_bytes)
+    return BoundNest(lowering), c_strides

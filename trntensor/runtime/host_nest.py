@@ -1,7 +1,7 @@
 """Running a lowered pairwise step on strided CPU tensors."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -10,19 +10,30 @@ from torch import Tensor
 
 from trntensor.plan.nest import contiguous_strides
 from trntensor.plan.records import Shape
-from trntensor.plan.tiles import A, B, C, Lowering
+from trntensor.plan.tiles import A, B, C, Group, Lowering
 from trntensor.runtime.workspace import Scratch
 
 View = tuple[Shape, Shape]  # sizes and strides
 
+_MAX_LISTED = 256  # blocks of a step that are worked out once and kept
+
 
 @dataclass(frozen=True)
-class _Side:
-    """One tensor within blocks of one size."""
+class _Geometry:
+    """A, B and C within the blocks of one size."""
 
-    operand: View  # what the primitive takes: of the packed copy, if there is one
-    packed: View | None = None  # the packed copy, with an axis for each loop
-    source: View | None = None  # the same axes of the tensor itself
+    operands: tuple[View, ...]  # what the primitive takes: of the packed copy, where there is one
+    copies: tuple[tuple[View, View] | None, ...]  # the packed copy and the tensor itself, axis for axis
+    is_swapped: bool
+
+
+@dataclass(frozen=True)
+class _Block:
+    geometry: _Geometry
+    offsets: tuple[int, ...]
+    is_new: tuple[bool, bool]  # whether A's and B's blocks differ from those before
+    is_first: bool  # of the blocks that add to one block of C
+    is_last: bool
 
 
 def update(into: Tensor, value: Tensor, alpha: complex, beta: complex) -> Tensor:
@@ -32,21 +43,58 @@ def update(into: Tensor, value: Tensor, alpha: complex, beta: complex) -> Tensor
     return (into if beta == 1 else into.mul_(beta)).add_(value, alpha=alpha)
 
 
-def run_nest(lowering: Lowering, a: Tensor, b: Tensor, c: Tensor, alpha: complex, beta: complex) -> None:
-    """Set `c = alpha * (a contracted with b) + beta * c`, block by block."""
-    tensors = (a, b, c)
-    origins = [tensor.storage_offset() for tensor in tensors]
-    cut = [at for at, count in enumerate(lowering.counts) if count > 1]
-    tiles = list(lowering.tiles)
-    primitive = _multiply if lowering.groups is None else _gemm
-    with Scratch() as scratch:
-        buffers = [
-            tensor if order is None else scratch.empty((lowering.packed_elements(side),), c.dtype)
-            for side, (tensor, order) in enumerate(zip(tensors, lowering.packs, strict=True))
-        ]
-        holding: list[object] = [None, None]
+class BoundNest:
+    """A lowering, with the views of its blocks worked out."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering = lowering
+        self._geometries: dict[Shape, _Geometry] = {}
+        self._listed = list(self._blocks()) if prod(lowering.counts) <= _MAX_LISTED else None
+        self._packed = [lowering.packed_elements(side) for side in (A, B, C)]
+        self._summed = [1 + (lowering.packs[C] or ()).index(at) for at in lowering.reduced]
+
+    def run(self, a: Tensor, b: Tensor, c: Tensor, alpha: complex, beta: complex) -> None:
+        """Set `c = alpha * (a contracted with b) + beta * c`, block by block."""
+        tensors = (a, b, c)
+        origins = [tensor.storage_offset() for tensor in tensors]
+        primitive = _multiply if self.lowering.groups is None else _gemm
+        blocks: Iterable[_Block] = self._listed or self._blocks()
+        with Scratch() as scratch:
+            buffers = [scratch.empty((size,), c.dtype) if size else c for size in self._packed]
+            for block in blocks:
+                geometry, views = block.geometry, []
+                for side, copy in enumerate(geometry.copies):
+                    tensor, buffer, offset = tensors[side], buffers[side], origins[side] + block.offsets[side]
+                    if copy is None:
+                        views.append(tensor.as_strided(*geometry.operands[side], offset))
+                        continue
+                    views.append(buffer.as_strided(*geometry.operands[side]))
+                    if side != C and block.is_new[side]:
+                        buffer.as_strided(*copy[0]).copy_(tensor.as_strided(*copy[1], offset))
+                left, right = (views[B], views[A]) if geometry.is_swapped else views[:2]
+                if copy is None:
+                    primitive(left, right, views[C], alpha, beta if block.is_first else 1)
+                elif self._summed:
+                    primitive(left, right, views[C], 1, 0)
+                    value = buffer.as_strided(*copy[0]).sum(self._summed, True, dtype=c.dtype)
+                    update(
+                        c.as_strided(value.shape, copy[1][1], offset),
+                        value,
+                        alpha,
+                        beta if block.is_first else 1,
+                    )
+                else:
+                    primitive(left, right, views[C], 1, 0 if block.is_first else 1)
+                    if block.is_last:
+                        update(c.as_strided(*copy[1], offset), buffer.as_strided(*copy[0]), alpha, beta)
+
+    def _blocks(self) -> Iterator[_Block]:
+        lowering = self.lowering
+        cut = [at for at, count in enumerate(lowering.counts) if count > 1]
+        tiles = list(lowering.tiles)
+        before: list[object] = [None, None]
         for starts in product(*(range(0, lowering.loops[at].extent, tiles[at]) for at in cut)):
-            offsets = list(origins)
+            offsets = [0, 0, 0]
             is_first = is_last = True
             for at, start in zip(cut, starts, strict=True):
                 loop = lowering.loops[at]
@@ -56,27 +104,14 @@ def run_nest(lowering: Lowering, a: Tensor, b: Tensor, c: Tensor, alpha: complex
                 if loop.role == "k":
                     is_first &= start == 0
                     is_last &= start + tiles[at] == loop.extent
-            sides = _sides(lowering, tuple(tiles))
-            views = []
-            for side, (tensor, buffer, geometry) in enumerate(zip(tensors, buffers, sides, strict=True)):
-                views.append(buffer.as_strided(*geometry.operand, offsets[side] if buffer is tensor else 0))
-                block = offsets[side], geometry.source
-                if side != C and geometry.packed and geometry.source and holding[side] != block:
-                    holding[side] = block
-                    buffer.as_strided(*geometry.packed).copy_(tensor.as_strided(*geometry.source, block[0]))
-
-            packed, source = sides[C].packed, sides[C].source
-            if packed is None or source is None:
-                primitive(views[A], views[B], views[C], alpha, beta if is_first else 1)
-                continue
-            primitive(views[A], views[B], views[C], 1, 0 if is_first or lowering.reduced else 1)
-            if is_last or lowering.reduced:
-                value = buffers[C].as_strided(*packed)
-                if lowering.reduced:
-                    order = lowering.packs[C] or ()
-                    value = value.sum([order.index(at) for at in lowering.reduced], True, dtype=c.dtype)
-                kept = 1 if lowering.reduced and not is_first else beta
-                update(c.as_strided(value.shape, source[1], offsets[C]), value, alpha, kept)
+            if (sizes := tuple(tiles)) not in self._geometries:
+                self._geometries[sizes] = _geometry(lowering, sizes)
+            geometry = self._geometries[sizes]
+            now: list[object] = [(offsets[side], geometry.copies[side]) for side in (A, B)]
+            yield _Block(
+                geometry, tuple(offsets), (now[A] != before[A], now[B] != before[B]), is_first, is_last
+            )
+            before = now
 
 
 def _multiply(a: Tensor, b: Tensor, c: Tensor, alpha: complex, beta: complex) -> None:
@@ -89,41 +124,32 @@ def _multiply(a: Tensor, b: Tensor, c: Tensor, alpha: complex, beta: complex) ->
 
 
 def _gemm(a: Tensor, b: Tensor, c: Tensor, alpha: complex, beta: complex) -> None:
-    if c.ndim == 2:
-        c.addmm_(a, b, beta=beta, alpha=alpha)
-    elif c.is_contiguous() or not c.mT.is_contiguous():
-        c.baddbmm_(a, b, beta=beta, alpha=alpha)
-    else:  # torch batches only into a row-major result
-        c.mT.baddbmm_(b.mT, a.mT, beta=beta, alpha=alpha)
+    (c.addmm_ if c.ndim == 2 else c.baddbmm_)(a, b, beta=beta, alpha=alpha)
 
 
-@lru_cache(maxsize=4096)
-def _sides(lowering: Lowering, tiles: tuple[int, ...]) -> tuple[_Side, ...]:
-    return tuple(_side(lowering, tiles, tensor) for tensor in (A, B, C))
+def _geometry(lowering: Lowering, tiles: Shape) -> _Geometry:
+    def lying(tensor: int, loops: Group) -> View:
+        # The leading axis keeps torch from its own copy of a transposed matrix, which has one thread.
+        return (1, *(tiles[at] for at in loops)), (1, *(lowering.loops[at].strides[tensor] for at in loops))
 
-
-def _side(lowering: Lowering, tiles: tuple[int, ...], tensor: int) -> _Side:
-    def lying(loops: tuple[int, ...]) -> View:
-        return tuple(tiles[at] for at in loops), tuple(lowering.loops[at].strides[tensor] for at in loops)
-
-    order = lowering.packs[tensor]
-    packed = source = None
-    if order is not None:
-        source = lying(order)
-        packed = source[0], contiguous_strides(source[0])
+    copies: list[tuple[View, View] | None] = []
+    for tensor, order in enumerate(lowering.packs):
+        source = lying(tensor, order or ())
+        copies.append(None if order is None else ((source[0], contiguous_strides(source[0])), source))
     if lowering.groups is None:
-        operand = packed or lying(lowering.packs[C] or tuple(range(len(tiles))))
-        return _Side(operand, packed, source)
+        loops = lowering.packs[C] or tuple(range(len(tiles)))
+        views = (copy[0] if copy else lying(tensor, loops) for tensor, copy in enumerate(copies))
+        return _Geometry(tuple(views), tuple(copies), False)
 
-    axes = lowering.axes(tensor)
-    shape = tuple(prod(tiles[at] for at in group) for group in axes)
-    strides: Shape | None
-    if order is None:
-        strides = lowering.matrix(tensor, tiles)
-    else:
-        _, rows, columns = shape
-        step = rows * columns if axes[0] and axes[0][0] in order else 0
-        strides = (step, 1, rows) if order and order[-1] in axes[1] else (step, columns, 1)
-    assert strides is not None
-    skip = 1 if shape[0] == 1 else 0
-    return _Side((shape[skip:], strides[skip:]), packed, source)
+    gemm = lowering.gemm(tiles)
+    skip = 1 if gemm.batch == 1 else 0
+    left, right, result = (
+        ((gemm.batch, *shape)[skip:], strides[skip:])
+        for shape, strides in (
+            ((gemm.rows, gemm.k), gemm.left),
+            ((gemm.k, gemm.columns), gemm.right),
+            ((gemm.rows, gemm.columns), gemm.result),
+        )
+    )
+    operands = (right, left, result) if gemm.is_swapped else (left, right, result)
+    return _Geometry(operands, tuple(copies), gemm.is_swapped)

@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Iterator, Sequence
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,9 @@ def is_stored(operand: object) -> bool:
 
 def is_shareable(array: np.ndarray) -> bool:
     """Whether torch can address an array's own memory."""
-    if not (array.dtype.isnative and array.flags.aligned):
-        return False
-    itemsize = array.itemsize
-    return all(stride >= 0 and stride % itemsize == 0 for stride in array.strides)
+    strides = array.strides
+    is_whole = not gcd(*strides) % array.itemsize and min(strides, default=0) >= 0
+    return is_whole and array.dtype.isnative and array.flags.aligned
 
 
 class _Writable:
@@ -82,6 +82,9 @@ class _Writable:
 
 def as_tensor(operand: Any) -> Tensor:
     """Return an array as a tensor, over the same memory where torch allows. It must not be written."""
+    is_common = type(operand) is np.ndarray and operand.dtype.char in "fdFD"
+    if is_common and operand.flags.writeable and is_shareable(operand):
+        return torch.from_numpy(operand)
     if isinstance(operand, Tensor):
         return operand
     array = np.asarray(operand)
