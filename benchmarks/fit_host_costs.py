@@ -49,6 +49,11 @@ def cases(chance: random.Random) -> Iterator[tuple[str, list[np.ndarray]]]:
     recorded = [case for case in ccsd.cases(10, 60) if len(case[1]) == 2]
     for subscripts, layouts in chance.sample(recorded, 80):
         yield subscripts, [ccsd.operand(rng, *layout) for layout in layouts]
+    for _ in range(30):  # a large tensor times a thin matrix, as in the decompositions
+        shape, rank = [chance.randint(60, 220) for _ in range(3)], chance.choice((8, 12, 16, 32, 48))
+        axis = chance.randrange(3)
+        subscripts = f"abc,{'abc'[axis]}r->r{'abc'.replace('abc'[axis], '')}"
+        yield subscripts, [rng.random(shape), rng.random((shape[axis], rank))]
     wanted = 200
     while wanted:
         batch, m, n, k = (labels[: chance.choice(counts)] for labels, counts in ROLES.items())
@@ -99,7 +104,7 @@ def counts(timings: list[Timing]) -> np.ndarray:
 
 
 def fit(timings: list[Timing]) -> np.ndarray:
-    """Least squares in the logarithm. Errors that a whole case shares do not change a choice, so count less."""
+    """Least squares in the logarithm. An error that a whole case shares changes no choice, so counts less."""
     events, seen = counts(timings), np.array([timing.nanoseconds for timing in timings])
     _, case = np.unique([timing.case for timing in timings], return_inverse=True)
     present = np.log(list(host_cost.COSTS.values()))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 import trntensor
+from benchmarks.slicing import arguments, lattice
 from tests.einsum.cases import cases
 from trntensor import EinsumError, MemoryLimitError, einsum, plan_contraction
 from trntensor.contract import job
@@ -224,3 +225,9 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, capsys, is_terminal):
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     einsum("k,k", np.ones(6), np.ones(6), unroll={"k": 2})
     assert ("0/3" in capsys.readouterr().err) == is_terminal
+
+
+def test_cuts_that_pay_only_together_are_found():
+    grid = arguments(lattice(6, 6), [(16,) * len(term) for term in lattice(6, 6)])
+    plan = plan_contraction(*grid, dtype="f64", memory_limit="256MiB")
+    assert plan.estimated_flops < 2 * (plan.estimated_flops - plan.extra_flops)

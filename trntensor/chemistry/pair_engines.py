@@ -22,7 +22,7 @@ from trntensor.runtime.operands import is_stored
 from trntensor.runtime.workspace import Scratch
 
 # A tile of T is one GEMM of about this many rows and columns.
-TILE_ROWS = 1536
+TILE_ROWS = 2560
 # On a device every tile costs several launches, so tiles are larger.
 DEVICE_TILE_ROWS = 4096
 # A diagonal tile is halved until it is this small, where smaller GEMMs would lose what halving saves.

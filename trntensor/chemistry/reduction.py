@@ -8,7 +8,7 @@ from torch import Tensor
 from trntensor.chemistry.blocks import Buffer, shaped
 
 # The size of each of the three float64 arrays that a reduction passes over, which should stay in cache.
-CHUNK_ELEMENTS = 2**16
+CHUNK_ELEMENTS = 2**18
 _LINE_ELEMENTS = 8
 _MIN_PADDED = 64
 

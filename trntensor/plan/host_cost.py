@@ -8,48 +8,52 @@ from trntensor.plan.tiles import A, B, C, Group, Lowering
 
 Events = defaultdict[str, float]
 
-# Nanoseconds for each event, on two threads and float64.
+# Nanoseconds for each event, on two threads and float64, from benchmarks/fit_host_costs.py. An event is one
+# element unless its name says otherwise. "left" and "right" are the operands of a GEMM, which BLAS packs, and
+# "turned" means transposed. A "run" is a contiguous stretch, and a "gather" a strided read.
 COSTS = {
-    "call": 16000.0,
-    "item": 67.0,
-    "loose item": 6200.0,
+    "call": 15000.0,
+    "item": 85.0,
+    "loose item": 5600.0,
     "multiply-add": 0.036,
-    "batched multiply-add": 0.033,
-    "unshared multiply-add": 0.0082,
-    "edge multiply-add": 0.026,
-    "left": 0.55,
-    "left, turned": 0.91,
+    "batched multiply-add": 0.036,
+    "unshared multiply-add": 0.0078,
+    "edge multiply-add": 0.015,
+    "left": 0.64,
+    "left, turned": 0.96,
     "left, both turned": 1.5,
-    "right": 0.47,
-    "right, turned": 0.44,
-    "batched left": 0.44,
-    "batched left, turned": 0.63,
-    "batched left, both turned": 1.2,
-    "batched right": 0.28,
-    "batched right, turned": 0.33,
-    "far left": 0.23,
-    "far right": 0.01,
-    "result": 0.24,
-    "result row": 2.4,
-    "vector": 0.27,
-    "vector, turned": 0.44,
-    "vector run": 1.0,
-    "batched vector": 0.19,
-    "batched vector, turned": 0.27,
-    "batched vector run": 0.4,
-    "scattered run": 2.5,
-    "copied": 0.36,
+    "right": 0.44,
+    "right, turned": 0.39,
+    "batched left": 0.48,
+    "batched left, turned": 0.7,
+    "batched left, both turned": 1.1,
+    "batched right": 0.29,
+    "batched right, turned": 0.34,
+    "uncached left": 0.026,
+    "far left": 0.31,
+    "far right": 0.0049,
+    "result": 0.26,
+    "result row": 1.5,
+    "vector": 0.21,
+    "vector, turned": 0.41,
+    "vector run": 0.64,
+    "batched vector": 0.15,
+    "batched vector, turned": 0.26,
+    "batched vector run": 0.21,
+    "scattered run": 1.6,
+    "far run": 9.7,
+    "copied": 0.27,
     "copied run": 2.4,
-    "near gather": 0.63,
-    "far gather": 0.84,
-    "sparse line": 0.4,
+    "near gather": 0.64,
+    "far gather": 0.82,
+    "sparse line": 0.37,
     "cut run": 4.0,
-    "product": 0.17,
-    "product run": 1.4,
-    "summed": 0.55,
-    "summed run": 2.8,
-    "uncached gather": 0.53,
-    "spilled": 0.17,
+    "product": 0.2,
+    "product run": 2.2,
+    "summed": 0.43,
+    "summed run": 2.0,
+    "uncached gather": 0.47,
+    "spilled": 0.27,
 }
 CACHE_BYTES = 2**20  # for each thread
 _SERIAL_ELEMENTS = 2**15  # torch gives an elementwise operation one thread below this
@@ -122,6 +126,7 @@ def _count_gemm(work: Events, lowering: Lowering, volume: int, itemsize: int, th
         turns = ", both turned" if left_turned and right_turned else ", turned" * left_turned
         work[kind + "left" + turns] += items * rows * k
         work[kind + "right" + ", turned" * right_turned] += items * columns * k
+        work["uncached left"] += items * rows * k * (rows * k * itemsize > CACHE_BYTES)
         # Each step along k then lands on another page.
         work["far left"] += items * rows * k * (gemm.left[2] * itemsize >= _PAGE_BYTES)
         work["far right"] += items * columns * k * (gemm.right[1] * itemsize >= _PAGE_BYTES)
@@ -132,7 +137,8 @@ def _count_gemm(work: Events, lowering: Lowering, volume: int, itemsize: int, th
     for tensor, (height, width, strides) in zip(tensors, blocks, strict=True):
         run, lead = (width, strides[1]) if strides[2] == 1 else (height, strides[2])
         if lead > run and lowering.size(tensor) * itemsize > CACHE_BYTES:
-            work["scattered run"] += items * height * width / run
+            is_far = lead * itemsize >= _PAGE_BYTES and lowering.size(tensor) * itemsize > 8 * CACHE_BYTES
+            work["far run" if is_far and is_batched else "scattered run"] += items * height * width / run
 
 
 def _count_product(work: Events, lowering: Lowering, volume: int) -> None:

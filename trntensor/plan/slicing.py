@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from math import log
+from math import inf, log
 
 from trntensor.errors import MemoryLimitError
 from trntensor.plan.build import build_tree
@@ -18,11 +18,12 @@ from trntensor.plan.search import refine
 _FREE_SLICES = 2**14
 _MIN_SLICE_FLOPS = 2**18
 _MAX_SLICES = 2**40
-_MAX_CHOICES = 16  # indices weighed for each cut
-_MAX_THOROUGH = 40  # operands, for which several searches are compared
-_WINDOWS = 6  # subtrees searched again after each cut
-# A cut is scored by memory saved over time added, with this much time counted as free.
-_PATIENCE = (0.03, 0.5)
+_MAX_CHOICES = 12  # indices weighed for each cut
+_WINDOWS = 4  # subtrees searched again after a cut
+# The search keeps the best schedules by log(time) + weight * log(memory), for each of these weights.
+_WEIGHTS = (0.5, 0.1, 2.0)
+_ENOUGH = 1.03  # times the cost of the cheapest schedule that does not fit yet
+_MAX_THOROUGH = 50  # operands, up to which it keeps two for each weight
 
 
 def slice_to_fit(start: Schedule, limit_bytes: int | None, replan: bool) -> Schedule:
@@ -37,13 +38,17 @@ def slice_to_fit(start: Schedule, limit_bytes: int | None, replan: bool) -> Sche
     if limit_bytes is None or start.least_limit <= limit_bytes:
         return _laid_out(start)
     least = start.least_limit
-    fitting = []
-    for search in _searches(start, fixed, replan):
-        for schedule in search:
-            least = min(least, schedule.least_limit)
-            if schedule.least_limit <= limit_bytes:
-                fitting.append(_relax(schedule, limit_bytes, fixed))
-                break
+    fitting: list[Schedule] = []
+    for schedules in _generations(start, fixed, replan and len(start.path) > 1):
+        least = min(least, *(each.least_limit for each in schedules))
+        fits = sorted(
+            (each for each in schedules if each.least_limit <= limit_bytes), key=lambda each: each.cost
+        )
+        fitting += [_relax(each, limit_bytes, fixed) for each in fits[:2]]
+        # Cutting further makes nothing cheaper.
+        unfinished = (each.cost for each in schedules if each.least_limit > limit_bytes)
+        if fitting and min(each.cost for each in fitting) <= _ENOUGH * min(unfinished, default=inf):
+            break
     if not fitting:
         raise MemoryLimitError(
             f"no slicing fits in {format_bytes(limit_bytes)}: the least memory_limit that would do is "
@@ -71,45 +76,55 @@ def _count(schedule: Schedule, index: int) -> int:
     return -(-schedule.equation.extents[index] // schedule.extents[index])
 
 
-def _searches(start: Schedule, fixed: frozenset[int], replan: bool) -> Iterator[Iterator[Schedule]]:
-    replan &= len(start.path) > 1
-    yield _halvings(start, fixed, replan, _PATIENCE[0])
-    if len(start.path) < _MAX_THOROUGH:
-        yield _halvings(start, fixed, replan, _PATIENCE[1])
-        if replan:
-            yield _halvings(start, fixed, False, _PATIENCE[0])
-            lean = _with_path(start, greedy(Network.of(start.equation), by_growth=True))
-            yield _halvings(lean, fixed, True, _PATIENCE[0])
+def _generations(start: Schedule, fixed: frozenset[int], replan: bool) -> Iterator[list[Schedule]]:
+    """A beam search. Each generation halves one more index of the best schedules of the last."""
+    most = min(_MAX_SLICES, max(_FREE_SLICES * start.slices, sum(start.step_flops) // _MIN_SLICE_FLOPS))
+    width = 2 if len(start.path) < _MAX_THOROUGH else 1
+    found = [start]
+    if replan:
+        found.append(_with_path(start, greedy(Network.of(start.equation), by_growth=True)))
+    while found:
+        yield found
+        children = {
+            (child.path, child.cuts): child
+            for parent in _best(found, width)
+            for child in _halved(parent, fixed)
+            if child.slices <= most
+        }
+        for child in _best(list(children.values()), 1) if replan else ():
+            path = refine(Network.of(child.equation, child.extents), child.path, _WINDOWS)
+            children.setdefault((path, child.cuts), _with_path(child, path))
+        found = list(children.values())
 
 
-def _halvings(schedule: Schedule, fixed: frozenset[int], replan: bool, patience: float) -> Iterator[Schedule]:
-    """Yield schedules of ever smaller slices, halving one index each time."""
-    most = min(_MAX_SLICES, max(_FREE_SLICES * schedule.slices, sum(schedule.step_flops) // _MIN_SLICE_FLOPS))
-    yield schedule
-    while True:
-        before = _pressure(schedule)
-        scored = []
-        for index in _crowded(schedule, fixed):
-            halved = _with_count(schedule, index, 2 * _count(schedule, index))
-            if halved.slices <= most and (saved := before - _pressure(halved)) > 0:
-                added = max(0, log(halved.cost) - log(schedule.cost))
-                scored.append((saved / (added + patience), halved))
-        if not scored:
-            return
-        schedule = max(scored, key=lambda pair: pair[0])[1]
-        if replan:
-            path = refine(Network.of(schedule.equation, schedule.extents), schedule.path, _WINDOWS)
-            other = _with_path(schedule, path)
-            if 2 * log(other.cost) + _pressure(other) < 2 * log(schedule.cost) + _pressure(schedule):
-                yield from sorted((schedule, other), key=lambda each: each.cost)
-                schedule = other
-                continue
-        yield schedule
+def _best(schedules: list[Schedule], width: int) -> list[Schedule]:
+    # Schedules of one time and memory are as a rule mirror images, and only one is kept.
+    distinct = {(log(each.cost), _pressure(each)): each for each in reversed(schedules)}
+    ranked = (sorted(distinct, key=lambda key: key[0] + weight * key[1]) for weight in _WEIGHTS)
+    return [distinct[key] for key in dict.fromkeys(key for keys in ranked for key in keys[:width])]
+
+
+def _halved(schedule: Schedule, fixed: frozenset[int]) -> Iterator[Schedule]:
+    for index in _crowded(schedule, fixed):
+        child = _with_count(schedule, index, 2 * _count(schedule, index))
+        yield child
+        if len(child.cuts) > len(schedule.cuts) > 0:  # the new loop may also be the outermost
+            yield child.cut(sorted(child.cuts, key=lambda cut: cut.index != index))
 
 
 def _pressure(schedule: Schedule) -> float:
-    """The logarithm of a smooth stand-in for the peak, which falls when any crowded step is eased."""
-    return log(1 + sum(held * held for held in schedule.step_bytes)) / 2
+    """The logarithm of a smooth stand-in for the peak, which falls when any crowded step is eased.
+
+    A cut can raise the peak, by making values outlive their steps, on the way to lowering it. So the sizes
+    of the values count as much as what the steps hold.
+    """
+    return (
+        sum(
+            log(1 + sum(size * size for size in sizes))
+            for sizes in (schedule.step_bytes, schedule.value_bytes)
+        )
+        / 4
+    )
 
 
 def _crowded(schedule: Schedule, fixed: frozenset[int]) -> list[int]:
