@@ -183,7 +183,7 @@ def _is_chosen(recording: Recording, tiling: Tiling) -> bool:
 
 @cache
 def _probe(dtype: torch.dtype) -> Probe:
-    """A generated kernel that loads, turns, multiplies, broadcasts, divides and sums, on ragged tiles."""
+    """A generated kernel that uses every engine, power and an activation among them, on ragged tiles."""
     extents = (3, 130, 130, 70)  # i, a, b, k
 
     def step(op: str, inputs: Sequence[Sequence[int]], output: Sequence[int], *operands: int) -> Step:
@@ -196,14 +196,17 @@ def _probe(dtype: torch.dtype) -> Probe:
         step(VIEW, [full], (0, 2, 1), 3),
         step("div", [full, (2,)], full, 4, 2),
         step("mul", [full, full], full, 3, 5),
-        step(CONTRACT, [full], (1,), 6),
+        step("sqrt", [full], full, 6),
+        step("sigmoid", [(2,)], (2,), 2),
+        step("mul", [full, (2,)], full, 7, 8),
+        step(CONTRACT, [full], (1,), 9),  # about 20,000, which float16 must hold
     )
     shapes = ((3, 130, 70), (130, 70), (130,))
-    recording = Recording(Program(shapes, steps, (7,)), (Facts(dtype, torch.device("cpu")),) * 8)
+    recording = Recording(Program(shapes, steps, (10,)), (Facts(dtype, torch.device("cpu")),) * 11)
 
     def run(device: Device) -> tuple[Tensor, Tensor]:
         tiler = DeviceTiler(recording, device.target, device.lnc)
-        whole = Region((Root(7, full),), frozenset({3, 5, 6, 7}), extents[:3])
+        whole = Region((Root(10, full),), frozenset({3, *range(5, 11)}), extents[:3])
         tiler.tile(whole)
         region = DeviceRegion(recording, tiler.launches[whole], device)
         generator = torch.Generator().manual_seed(0)

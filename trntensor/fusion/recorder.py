@@ -14,6 +14,7 @@ from trntensor.fusion import inference
 from trntensor.fusion.calls import Call, Window, Write, name_of
 from trntensor.fusion.graph import CALL, PICK, VIEW, Facts, Graph, Recording, shaped
 from trntensor.fusion.lowering import Unfused, lower, lower_in_place
+from trntensor.fusion.operations import BINARY
 from trntensor.fusion.refusals import CaptureError, Unrecordable, frames, user_line
 from trntensor.fusion.schedule import Schedule
 from trntensor.fusion.standins import Memory, StandIn, memory_id, meta_like
@@ -30,6 +31,14 @@ CLOSED_OVER = "a tensor that it closes over"
 
 # Whether these give a view depends on a layout that a replay need not keep.
 _MAY_ALIAS = {"reshape", "reshape_as", "flatten", "unflatten", "ravel", "contiguous", "to", "cpu"}
+_FILLS = {
+    torch.zeros: torch.zeros,
+    torch.zeros_like: torch.zeros,
+    Tensor.new_zeros: torch.zeros,
+    torch.ones: torch.ones,
+    torch.ones_like: torch.ones,
+    Tensor.new_ones: torch.ones,
+}
 
 
 class Recorder(TorchFunctionMode):
@@ -43,6 +52,7 @@ class Recorder(TorchFunctionMode):
         self.failure: CaptureError | Unrecordable | None = None
         self.draws_random_numbers = False
         self._lifted: dict[int, tuple[object, StandIn]] = {}
+        self._fills: dict[int, int] = {}
         self._backend, self._grad_enabled = get_backend(), torch.is_grad_enabled()
 
     def add_input(self, tensor: Tensor, owner: str) -> StandIn:
@@ -117,9 +127,8 @@ class Recorder(TorchFunctionMode):
             with suppress(Unfused):
                 return lower(self._emit, func, args, kwargs)
             with suppress(Unfused):
-                return self._replace(
-                    args[0] if args else None, lower_in_place(self._emit, func, args, kwargs)
-                )
+                result = lower_in_place(self._emit, func, args, kwargs)
+                return self._replace(args[0] if kwargs.get("out") is None else kwargs["out"], result)
         call = Call(func, outline, backend)
         outcome = inference.infer(call, operands, self.watcher, self._evaluate)
         self.draws_random_numbers |= outcome.conduct.random
@@ -129,10 +138,21 @@ class Recorder(TorchFunctionMode):
             self._write(call, operands, target, outcome)
             return None if name == "__setitem__" else target
         if outcome.metas or (outcome.conduct.computes and outcome.gives_nothing):
-            return outcome.build(self._call(call, operands, outcome))
+            results = self._call(call, operands, outcome)
+            if func in _FILLS and results[0].meta.numel() > 1 and not kwargs.get("requires_grad"):
+                self._note_fill(_FILLS[func], results[0])
+            return outcome.build(results)
         if outcome.measured and operands:
             return self._read_data(func, outline, operands)
         return outcome.build([])
+
+    def _note_fill(self, make: Any, tensor: StandIn) -> None:
+        """Let arithmetic read zeros or ones as one number broadcast, so that a first touch costs nothing."""
+        if tensor.facts.device.type in ("cpu", "meta") and not tensor.facts.resident:
+            number = self._record(make, ((),), {"dtype": tensor.meta.dtype, "device": tensor.facts.device})
+            self._fills[tensor.value] = lower(
+                self._emit, Tensor.expand, (number, *tensor.meta.shape), {}
+            ).value
 
     def _check_modes(self, name: str, kwargs: dict[str, Any], operands: Sequence[StandIn]) -> None:
         if name in inference.NOT_RECORDED or kwargs.get("requires_grad"):
@@ -220,6 +240,8 @@ class Recorder(TorchFunctionMode):
         self, op: str, equation: Equation, operands: Sequence[StandIn], meta: Tensor, constants: Any = ()
     ) -> StandIn:
         values = tuple(map(self._read, operands))
+        if op in BINARY and not set(values) <= self._fills.keys():
+            values = tuple(self._fills.get(value, value) for value in values)
         step = Step(equation, values, op, constants)
         facts = self._facts(values, meta, aliases=op in (VIEW, "contiguous", "conj") or step.is_view)
         return self._result(self.graph.add(step, facts), meta, operands)

@@ -30,8 +30,17 @@ def lower(emit: Emit, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def lower_in_place(emit: Emit, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> StandIn:
-    """Record what a method such as `mul_` would leave in its tensor."""
-    return _apply(_IN_PLACE_RULES.get(function), emit, args, kwargs)
+    """Record what a method such as `mul_` would leave in its tensor, or a call with `out=` in that."""
+    out = kwargs.get("out")
+    if out is None:
+        return _apply(_IN_PLACE_RULES.get(function), emit, args, kwargs)
+    elementwise.require(isinstance(out, StandIn) and not out.facts.requires_grad)
+    if function is einsum:
+        result = products.einsum_into(emit, *args, **kwargs)
+    else:
+        result = lower(emit, function, args, {name: arg for name, arg in kwargs.items() if name != "out"})
+    elementwise.require(elementwise.same_place(result, out) and not result.facts.requires_grad)
+    return elementwise.unary("clone", emit, result) if result.facts.aliases else result
 
 
 def _apply(rule: Rule | None, emit: Emit, args: Sequence[Any], kwargs: dict[str, Any]) -> StandIn:
@@ -51,7 +60,13 @@ def _by_name() -> dict[str, Rule]:
     rules |= {op: partial(elementwise.binary, op) for op in ("mul", "div")}
     for name, ranks in {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}.items():
         rules[name] = partial(products.matmul_of_rank, ranks)
+    for name, ranks in {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}.items():
+        rules[name] = partial(products.add_product, ranks)
     rules |= {
+        "clamp": elementwise.clamped,
+        "positive": elementwise.positive,
+        "type_as": elementwise.typed_as,
+        "expand_as": elementwise.expanded_as,
         "pow": elementwise.power,
         "relu": elementwise.relu,
         "sum": elementwise.summed,
@@ -64,7 +79,6 @@ def _by_name() -> dict[str, Rule]:
         "matmul": products.matmul,
         "outer": products.outer,
         "tensordot": products.tensordot,
-        "addmm": products.addmm,
         "einsum": products.torch_einsum,
     }
     rules |= {
@@ -79,6 +93,10 @@ def _by_name() -> dict[str, Rule]:
         "divide": "div",
         "true_divide": "div",
         "negative": "neg",
+        "clip": "clamp",
+        "clamp_min": "clamp",
+        "rsub": "__rsub__",
+        "__pos__": "positive",
     }
     synonyms |= {"absolute": "abs", "__radd__": "add", "__rmul__": "mul", "__truediv__": "div"}
     synonyms |= {f"__{op}__": op for op in ("add", "sub", "mul", "pow", "neg", "abs", "matmul")}
@@ -90,8 +108,11 @@ def _tables() -> tuple[dict[Any, Rule], dict[Any, Rule]]:
         einsum: products.trntensor_einsum,
         functional.relu: elementwise.relu,
         functional.linear: products.linear,
+        functional.silu: elementwise.silu,
+        functional.mse_loss: elementwise.squared_error,
+        torch.linalg.norm: elementwise.linalg_norm,
+        torch.linalg.vector_norm: elementwise.vector_norm,
     }
-    rules |= {torch.linalg.norm: elementwise.norm, torch.linalg.vector_norm: elementwise.norm}
     in_place = {}
     for name, rule in _by_name().items():
         rules |= {
@@ -106,6 +127,8 @@ def _tables() -> tuple[dict[Any, Rule], dict[Any, Rule]]:
             rules[function] = partial(elementwise.viewed, function)
     for getter in (Tensor.T.__get__, Tensor.mT.__get__):  # type: ignore[attr-defined]
         rules[getter] = partial(elementwise.viewed, getter)
+    for getter in (Tensor.H.__get__, Tensor.mH.__get__):  # type: ignore[attr-defined]
+        rules[getter] = partial(elementwise.adjoint, getter)
     return rules, in_place
 
 

@@ -99,6 +99,23 @@ def relu(emit: Emit, input: Any, inplace: bool = False) -> StandIn:
     return elementwise("relu", emit, input)
 
 
+def clamped(emit: Emit, input: Any, min: Any = None, max: Any = None) -> StandIn:
+    """A clamp from below at 0, which differs from relu only in its gradient there."""
+    require(is_inexact(metas_of(input)[0].dtype) and not input.facts.requires_grad)
+    require(type(min) in (int, float) and min == 0 and max is None)
+    return elementwise("relu", emit, input)
+
+
+def silu(emit: Emit, input: Any, inplace: bool = False) -> StandIn:
+    require(not inplace and metas_of(input)[0].dtype in (torch.float32, torch.float64))
+    return elementwise("mul", emit, input, elementwise("sigmoid", emit, input))
+
+
+def positive(emit: Emit, input: Any) -> StandIn:
+    require(is_inexact(metas_of(input)[0].dtype))
+    return input
+
+
 def binary(op: str, emit: Emit, input: Any, other: Any) -> StandIn:
     return elementwise(op, emit, input, other)
 
@@ -129,6 +146,16 @@ def converted(emit: Emit, input: Any, dtype: Any) -> StandIn:
     # Tiles of 16-bit values are held in float32, and would skip the rounding that such a cast asks for.
     require(dtype.itemsize >= 4 and torch.can_cast(meta.dtype, dtype))
     return elementwise("cast", emit, input, dtype=dtype)
+
+
+def typed_as(emit: Emit, input: Any, other: Any) -> StandIn:
+    _, meta = metas_of(input, other)
+    require(same_place(input, other))
+    return converted(emit, input, meta.dtype)
+
+
+def same_place(first: StandIn, second: StandIn) -> bool:
+    return (first.facts.device, first.facts.resident) == (second.facts.device, second.facts.resident)
 
 
 def same_values(op: str, emit: Emit, input: Any) -> StandIn:
@@ -164,6 +191,16 @@ def viewed(function: Any, emit: Emit, input: Any, *args: Any, **kwargs: Any) -> 
             extents.append(extent)
     require(not axis_of and seen.storage_offset() == 0)
     return emit(VIEW, Equation.numbered([range(probe.ndim)], output, extents), [input], result)
+
+
+def expanded_as(emit: Emit, input: Any, other: Any) -> StandIn:
+    return viewed(Tensor.expand, emit, input, tuple(metas_of(other)[0].shape))
+
+
+def adjoint(getter: Any, emit: Emit, input: Any) -> StandIn:
+    """`.H` and `.mH` of a real tensor, which only transpose it."""
+    require(not metas_of(input)[0].is_complex())
+    return viewed(getter, emit, input)
 
 
 def is_plain_index(item: Any) -> bool:
@@ -203,6 +240,27 @@ def mean(emit: Emit, input: Any, dim: Any = None, keepdim: bool = False) -> Stan
     require(metas_of(input)[0].element_size() > 2)  # a 16-bit sum could overflow where the mean does not
     total = summed(emit, input, dim, keepdim)
     return elementwise("div", emit, total, input.meta.numel() // total.meta.numel())
+
+
+def squared_error(emit: Emit, input: Any, target: Any, *, reduction: Any = "mean", **options: Any) -> StandIn:
+    """`mse_loss`."""
+    left, right = metas_of(input, target)
+    require(left.shape == right.shape and left.dtype == right.dtype in (torch.float32, torch.float64))
+    require(reduction in ("mean", "sum", "none") and all(option is None for option in options.values()))
+    squares = elementwise("square", emit, elementwise("sub", emit, input, target))
+    return squares if reduction == "none" else (mean if reduction == "mean" else summed)(emit, squares)
+
+
+def linalg_norm(emit: Emit, input: Any, ord: Any = None, dim: Any = None, keepdim: bool = False) -> StandIn:
+    """Order 2 is the spectral norm of a matrix, and "fro" is refused for anything else."""
+    axes = metas_of(input)[0].ndim if dim is None else 1
+    require(ord is None or (type(ord) in (int, float, str) and (ord, axes) in ((2, 1), ("fro", 2))))
+    return norm(emit, input, dim=dim, keepdim=keepdim)
+
+
+def vector_norm(emit: Emit, input: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> StandIn:
+    require(type(ord) in (int, float) and ord == 2)
+    return norm(emit, input, dim=dim, keepdim=keepdim)
 
 
 def norm(emit: Emit, input: Any, *, dim: Any = None, keepdim: bool = False, **options: Any) -> StandIn:

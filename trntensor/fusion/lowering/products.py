@@ -15,6 +15,7 @@ from trntensor.fusion.lowering.elementwise import (
     Emit,
     Unfused,
     as_number,
+    converted,
     elementwise,
     empty_meta,
     is_inexact,
@@ -28,6 +29,7 @@ from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.launch import KERNEL_DTYPES
 from trntensor.plan.build import build_program
 from trntensor.plan.parse import Terms, parse
+from trntensor.plan.paths import read_optimize
 from trntensor.plan.records import CONTRACT
 
 _EINSUM_DEFAULTS = {name: formal.default for name, formal in inspect.signature(einsum).parameters.items()}
@@ -60,22 +62,39 @@ def _contract(emit: Emit, subscripts: Any, operands: Sequence[Any], optimize: An
 
 
 def trntensor_einsum(
-    emit: Emit, *args: Any, alpha: Any = 1, optimize: Any = "auto", **options: Any
+    emit: Emit, *args: Any, alpha: Any = 1, dtype: Any = None, optimize: Any = "auto", **options: Any
 ) -> StandIn:
     for name, option in options.items():
         default = _EINSUM_DEFAULTS.get(name, Unfused)
         require(type(option) is type(default) and option == default)
-    require(isinstance(optimize, str))
+    require(isinstance(optimize, str | bool | list | tuple))
     try:
         subscripts, operands = split_arguments(args)
-    except EinsumError:
+        optimize = read_optimize(optimize)
+    except (EinsumError, TypeError):
         raise Unfused from None
+    if dtype is not None:
+        require(isinstance(dtype, torch.dtype) and is_inexact(dtype))
+        for meta in metas_of(*operands):
+            require(is_inexact(meta.dtype) and torch.promote_types(meta.dtype, dtype) == dtype)
+        operands = tuple(converted(emit, operand, dtype) for operand in operands)
     result = _contract(emit, subscripts, operands, optimize)
     if as_number(alpha) == 1:
         return result
     # A 16-bit sum is scaled before it is rounded.
     require(result.meta.element_size() > 2 and (result.meta.is_complex() or not np.iscomplexobj(alpha)))
     return elementwise("mul", emit, result, alpha)
+
+
+def einsum_into(emit: Emit, *args: Any, out: Any, beta: Any = 0, **options: Any) -> StandIn:
+    """What einsum would leave in `out`. With beta 0 that is never read, so it may hold anything."""
+    product = trntensor_einsum(emit, *args, **options)
+    (meta,) = metas_of(out)
+    require((meta.shape, meta.dtype) == (product.meta.shape, product.meta.dtype))
+    if as_number(beta) == 0:
+        return product
+    require(meta.element_size() > 2 and (meta.is_complex() or not np.iscomplexobj(beta)))
+    return elementwise("add", emit, product, out if beta == 1 else elementwise("mul", emit, out, beta))
 
 
 def torch_einsum(emit: Emit, subscripts: Any, *operands: Any) -> StandIn:
@@ -124,9 +143,12 @@ def linear(emit: Emit, input: Any, weight: Any, bias: Any = None) -> StandIn:
     return product if bias is None else _update(emit, product, bias)
 
 
-def addmm(emit: Emit, input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> StandIn:
+def add_product(
+    ranks: tuple[int, int], emit: Emit, input: Any, left: Any, right: Any, /, *, beta: Any = 1, alpha: Any = 1
+) -> StandIn:
+    """`addmm`, `baddbmm` and `addmv`."""
     require(all(type(number) in (int, float) for number in (alpha, beta)) and beta != 0)
-    product = matmul_of_rank((2, 2), emit, mat1, mat2)
+    product = matmul_of_rank(ranks, emit, left, right)
     product = product if alpha == 1 else elementwise("mul", emit, product, alpha)
     return _update(emit, product, input if beta == 1 else elementwise("mul", emit, input, beta))
 
