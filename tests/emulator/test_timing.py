@@ -1,6 +1,8 @@
 """The cycle model against published formulas and measurements, and the profile's report."""
 
 import json
+import random
+from itertools import combinations
 
 import pytest
 import torch
@@ -11,7 +13,9 @@ from pytest import approx
 import trntensor
 from tests.emulator.harness import run, timed
 from trntensor.errors import BackendError
-from trntensor.nki.emulator.schedule import Calendar
+from trntensor.nki.emulator.memory import Region
+from trntensor.nki.emulator.patterns import footprint
+from trntensor.nki.emulator.schedule import Calendar, overlapping_pairs
 from trntensor.nki.targets import TARGETS
 
 TILES = "a = nl.load(x); h = nl.load(x, nl.bfloat16); c = a[:, 0:1]; p = bank(128, 512)\n"
@@ -212,3 +216,15 @@ def test_the_report_adds_up_and_is_the_same_on_meta_tensors(tmp_path):
 def test_profile_refuses_what_does_not_exist(target, lnc):
     with pytest.raises(BackendError), trntensor.nki.profile(target, lnc):
         pass
+
+
+def test_overlaps_among_many_strided_regions_are_all_found():
+    draw = random.Random(0).randrange
+    cells = {}
+    for _ in range(150):
+        first, start, count, stride = 32 * draw(2), draw(200), draw(1, 12), (1, 50, 51)[draw(3)]
+        region = Region(None, first, first + 32, 4 * start, footprint((count,), (stride,), 4))
+        cells[region] = {(first, start + step * stride) for step in range(count)}
+    want = {frozenset(pair) for pair in combinations(cells, 2) if cells[pair[0]] & cells[pair[1]]}
+    got = [frozenset(pair) for pair in overlapping_pairs(cells)]
+    assert set(got) == want and len(got) == len(want) > 100

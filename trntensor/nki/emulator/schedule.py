@@ -2,7 +2,10 @@
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import reduce
 from heapq import heappop, heappush
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +18,8 @@ from trntensor.nki.emulator.enums import PSUM, SBUF
 from trntensor.nki.emulator.memory import Region, Tile
 from trntensor.nki.profiling import Timeline
 from trntensor.nki.targets import PARTITIONS, PSUM_BANK_BYTES
+
+_BUNDLE = 16  # regions
 
 
 class Lifetime(NamedTuple):
@@ -183,16 +188,12 @@ class Scheduler:
         when = self.pools[tile.buffer].take(tile.reserved_bytes)
         if tile.address is not None:
             when = max([when, *(at for other, at in self.placed.values() if addresses_overlap(tile, other))])
-        regions = sorted(tile.regions.values(), key=lambda region: region.start)
-        open_regions: list[Region] = []
-        for region in regions:
+        for region in tile.regions.values():
             region.overlaps, region.readable_at, region.busy_until = [region], when, when
-            open_regions = [r for r in open_regions if r.start + r.footprint.span_bytes > region.start]
-            for other in open_regions:
-                if _overlap(other, region):
-                    other.overlaps.append(region)
-                    region.overlaps.append(other)
-            open_regions.append(region)
+        if len(tile.regions) > 1:
+            for earlier, later in overlapping_pairs(tile.regions.values()):
+                earlier.overlaps.append(later)
+                later.overlaps.append(earlier)
 
     def _release(self, tile: Tile) -> None:
         when = max([region.busy_until for region in tile.regions.values()])
@@ -203,12 +204,35 @@ class Scheduler:
             region.overlaps.clear()  # these cycles would wait for the garbage collector
 
 
+def overlapping_pairs(regions: Iterable[Region]) -> Iterator[tuple[Region, Region]]:
+    """Each pair of a tile's regions that share a byte, found in a sweep along the free axis.
+
+    The columns of a matrix all span the whole tile, so none ever leaves the sweep. They are set aside in
+    bundles, which one test of their joint mask usually dismisses.
+    """
+    open_regions: list[Region] = []
+    bundles: list[tuple[int, list[Region]]] = []
+    for region in sorted(regions, key=lambda region: region.start):
+        open_regions = [r for r in open_regions if r.start + r.footprint.span_bytes > region.start]
+        near = open_regions
+        if bundles:
+            mask = region.footprint.mask << region.start
+            near = near + [other for joint, bundle in bundles if joint & mask for other in bundle]
+        for other in near:
+            if _overlap(other, region):
+                yield other, region
+        open_regions.append(region)
+        if len(open_regions) == _BUNDLE:
+            bundles.append((reduce(or_, (r.footprint.mask << r.start for r in open_regions)), open_regions))
+            open_regions = []
+
+
 def _overlap(earlier: Region, later: Region) -> bool:
-    """Whether two regions share a byte, given that the later one starts inside the span of the earlier."""
+    """Whether two regions share a byte, given that the later one does not start before the earlier."""
     if earlier.first >= later.end or later.first >= earlier.end:
         return False
     if not earlier.footprint.has_gaps:
-        return True
+        return later.start < earlier.start + earlier.footprint.span_bytes
     return bool((earlier.footprint.mask >> (later.start - earlier.start)) & later.footprint.mask)
 
 
