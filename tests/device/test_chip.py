@@ -19,6 +19,8 @@ from trntensor.plan.parse import parse
 from trntensor.runtime import choice, probes
 from trntensor.runtime.guard import FallbackWarning
 
+CHECK_LAUNCHES = 2  # of a product kernel: with its factors as constants, and as data
+
 
 @pytest.fixture(autouse=True)
 def two_threads(monkeypatch):
@@ -166,7 +168,7 @@ def test_a_kernel_that_passed_its_check_may_still_fail_to_compile(chip, kernels_
     chip.faults.clear()
     with use_backend("nki"):  # which tries again
         torch.testing.assert_close(einsum("ij,jk->ik", a, b), a @ b)
-    assert len(chip.launches) == 4
+    assert len(chip.launches) == CHECK_LAUNCHES + 3
 
 
 def test_one_kernels_failure_leaves_the_others_in_use(chip, kernels_win):
@@ -176,7 +178,7 @@ def test_one_kernels_failure_leaves_the_others_in_use(chip, kernels_win):
         torch.testing.assert_close(einsum("ij,ij->ij", a, a), a * a)
     with warnings.catch_warnings(action="error"):
         torch.testing.assert_close(einsum("ki,kj->ij", a, a), a.T @ a, rtol=1e-4, atol=1e-4)
-    assert chip.launches == ["multiply", "matmul", "matmul"]
+    assert chip.launches == ["multiply"] + ["matmul"] * (CHECK_LAUNCHES + 1)
 
 
 def test_running_out_of_memory_is_not_held_against_a_kernel(chip, kernels_win):
@@ -189,7 +191,7 @@ def test_running_out_of_memory_is_not_held_against_a_kernel(chip, kernels_win):
         call()
     chip.faults.clear()
     torch.testing.assert_close(from_xla(call()), want)
-    assert len(chip.launches) == 3
+    assert len(chip.launches) == 1 + CHECK_LAUNCHES + 1
 
 
 def test_threads_share_one_check(chip, kernels_win):
@@ -198,7 +200,7 @@ def test_threads_share_one_check(chip, kernels_win):
     with ThreadPoolExecutor(3) as pool:
         for future in [pool.submit(call) for _ in range(3)]:
             future.result()
-    assert len(chip.launches) == 1 + 3
+    assert len(chip.launches) == CHECK_LAUNCHES + 3
 
 
 @pytest.mark.parametrize(
@@ -224,6 +226,7 @@ def test_each_probe_launches_the_kernel_that_it_vouches_for(target, dtype):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the native product needs torch 2.13")
 def test_the_native_device(tmp_path):
     command = [sys.executable, "-m", "tests.device.native_program", tmp_path]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import trntensor
 from tests.device.cases import assert_near, calls, wide
 from trntensor import BackendError, einsum, from_xla, multi_einsum, to_xla, use_backend
+from trntensor.nki import emulator
 from trntensor.nki.device import is_resident
 from trntensor.nki.profiling import profile
 
@@ -222,3 +223,42 @@ def test_df_mp2_uploads_each_input_once_runs_two_kernels_and_downloads_one_scala
     b = torch.einsum("Pmn,mi,na->iaP", wide(eri), wide(c_occ), wide(c_vir))
     t, gap = torch.einsum("iaP,jbP->iajb", b, b), wide(eps_occ)[:, None] - eps_vir
     assert_near(energy, (t * (2 * t - t.transpose(1, 3)) / (gap[:, :, None, None] + gap)).sum())
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ij,jk->ik", [(131, 41), (41, 67)]),
+        ("ji,jk->ik", [(4099, 9), (4099, 67)]),
+        ("ij,ij->i", [(131, 43)] * 2),
+    ],
+)
+def test_changing_alpha_and_beta_compiles_one_more_variant(subscripts, shapes, monkeypatch):
+    variants, run = set(), emulator.run
+
+    def counted(function, args, *rest, **options):
+        variants.add(tuple(getattr(arg, "shape", arg) for arg in args))
+        return run(function, args, *rest, **options)
+
+    monkeypatch.setattr(emulator, "run", counted)
+    a, b = map(torch.randn, shapes)
+    product = torch.einsum(subscripts, wide(a), wide(b))
+    for alpha, beta, sent in [(0.5, 2, 0), (0.25, 3, 8), (1, -0.5, 8), (-7, 1, 8), (0.5, 2, 0)]:
+        out = torch.randn(product.shape)
+        want = alpha * product + beta * wide(out)
+        with profile() as report:
+            einsum(subscripts, a, b, alpha=alpha, beta=beta, out=out)
+        assert_near(out, want)
+        assert report.to_device_bytes == a.nbytes + b.nbytes + out.nbytes + sent
+    assert len(variants) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("subscripts", ["ij,jk->ik", "ij,kj->ik", "ij,jk,kl->il"])
+def test_on_trn1_an_inf_or_nan_in_a_host_operand_stays_in_its_row(subscripts, dtype):
+    a, *others = torch.randn(subscripts.count(",") + 1, 70, 70).to(dtype)
+    a[3, 5], a[9, 0] = torch.inf, torch.nan
+    with profile("trn1") as report:
+        got = einsum(subscripts, a, *others)
+    assert report.launches
+    assert torch.equal(got.isfinite(), torch.einsum(subscripts, a, *others).isfinite())

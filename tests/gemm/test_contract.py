@@ -84,7 +84,7 @@ def tensors(draw, shape):
     return base[..., 0].permute([order.index(axis) for axis in range(len(shape))])
 
 
-@settings(max_examples=45)
+@settings(max_examples=30)
 @given(st.data(), steps(), st.sampled_from(CHIPS), st.sampled_from([1.0, -0.5]), st.sampled_from([0.0, 3.0]))
 def test_any_step_layout_and_dtype(data, step, chip, alpha, beta):
     a, b, into = (

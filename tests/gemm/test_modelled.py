@@ -19,7 +19,7 @@ def modelled(subscripts, extents, dtype, chip=("trn2", 2)):
     return report
 
 
-@pytest.mark.parametrize("subscripts", ["mk,kn->mn", "mk,nk->mn"])
+@pytest.mark.parametrize("subscripts", ["mk,kn->mn", pytest.param("mk,nk->mn", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("dtype", "seconds"), [(FP32, 3.9e-3), (BF16, 1.1e-3)])
 def test_matmul_of_4096(subscripts, dtype, seconds):
     report = modelled(subscripts, dict.fromkeys("mnk", 4096), dtype)

@@ -1,7 +1,8 @@
 """Run any pairwise contraction on the device's NKI kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -35,6 +36,7 @@ _KERNELS = {
     "transpose": Kernel("trntensor.nki.kernels.transpose", "transpose"),
 }
 _MAX_AXES = 5  # of a tensor in a kernel
+_FIXED_FACTORS = (0.0, 1.0, -1.0)  # always compiled in
 
 
 def contract(
@@ -47,11 +49,14 @@ def contract(
     beta: float = 0.0,
     into: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    is_finite: bool = True,
 ) -> Tensor:
     """Return `alpha * step(a, b) + beta * into` as a new resident tensor, in whichever memory order suits.
 
     The tensors are fp32, bf16 or fp16, resident or on the host. Sums are kept in fp32 and rounded once, to
     `dtype` or else the operands' common dtype. `into` is never written, nor read when `beta` is 0.
+
+    `is_finite=False` says that an operand may hold an inf or NaN, which trn1's transposes would spread.
     """
     dtype = dtype or torch.promote_types(a.dtype, b.dtype)
     if beta != 0 and into is None:
@@ -61,14 +66,20 @@ def contract(
 
     terms = (*step.equation.inputs, step.equation.output)
     sources = [_Source(device, tensor, term) for tensor, term in zip(tensors, terms, strict=False)]
-    equation, chosen = _planned(device, step, [source.term for source in sources], (a.dtype, b.dtype, dtype))
+    dtypes = (a.dtype, b.dtype, dtype)
+    equation, chosen = _planned(device, step, [source.term for source in sources], dtypes, is_finite)
+    alpha, beta = float(alpha), float(beta)
+    factors = None
+    if _factors_vary((device.target.name, device.lnc, equation, dtypes), alpha, beta):
+        where = "meta" if a.is_meta else "cpu"
+        factors = device.upload(torch.tensor([[alpha, beta]], dtype=torch.float32, device=where))
     order = (*(i for i in equation.output if i not in chosen.lowering.order), *chosen.lowering.order)
-    result = _run(device, equation, chosen, order, sources, float(alpha), float(beta), dtype)
+    result = _run(device, equation, chosen, order, sources, factors, alpha, beta, dtype)
     return device.permute(result, [order.index(index) for index in step.equation.output])
 
 
 def kernel_names(
-    device: Device, step: Step, a: Tensor, b: Tensor, into: Tensor | None = None
+    device: Device, step: Step, a: Tensor, b: Tensor, into: Tensor | None = None, is_finite: bool = True
 ) -> tuple[str, ...]:
     """The kernels that `contract` would launch, the product's first. Give `into` only if beta is not 0."""
     terms = [
@@ -76,9 +87,8 @@ def kernel_names(
         for tensor, term in zip((a, b, into), (*step.equation.inputs, step.equation.output), strict=True)
         if tensor is not None
     ]
-    lowering = _planned(device, step, terms, (a.dtype, b.dtype, torch.promote_types(a.dtype, b.dtype)))[
-        1
-    ].lowering
+    dtypes = (a.dtype, b.dtype, torch.promote_types(a.dtype, b.dtype))
+    lowering = _planned(device, step, terms, dtypes, is_finite)[1].lowering
     tilings = (lowering.tiling, *(repack.tiling for repack in lowering.repacks if repack))
     return tuple(dict.fromkeys(chosen.kernel for chosen in tilings if chosen))
 
@@ -98,12 +108,28 @@ def estimate_seconds(target: Target, lnc: int, step: Step, dtype: torch.dtype) -
 
 
 def _planned(
-    device: Device, step: Step, terms: list[Indices], dtypes: tuple[torch.dtype, ...]
+    device: Device, step: Step, terms: list[Indices], dtypes: tuple[torch.dtype, ...], is_finite: bool
 ) -> tuple[Equation, Plan]:
     """Plan a step for the memory orders of its operands and, if there is a third, of its addend."""
     a, b, output = (*terms, step.equation.output)[:3]
     equation = replace(step.equation, inputs=(a, b), output=output)
-    return equation, plan(_job(device.target, device.lnc, *dtypes), equation, len(terms) == 3)
+    job = replace(_job(device.target, device.lnc, *dtypes), may_turn=is_finite or device.target.version > 2)
+    return equation, plan(job, equation, len(terms) == 3)
+
+
+def _factors_vary(signature: Hashable, alpha: float, beta: float) -> bool:
+    """Whether these are not the first factors of such a call.
+
+    The first are compiled in, which saves a transfer. All later ones share one variant that reads them.
+    """
+    if alpha in _FIXED_FACTORS and beta in _FIXED_FACTORS:
+        return False
+    return _first_factors(signature).setdefault("first", (alpha, beta)) != (alpha, beta)
+
+
+@lru_cache(maxsize=1024)
+def _first_factors(signature: Hashable) -> dict[str, tuple[float, float]]:
+    return {}
 
 
 def _job(target: Target, lnc: int, a: torch.dtype, b: torch.dtype, c: torch.dtype) -> Job:
@@ -171,6 +197,7 @@ def _run(
     chosen: Plan,
     order: Indices,
     sources: list[_Source],
+    factors: Tensor | None,
     alpha: float,
     beta: float,
     dtype: torch.dtype,
@@ -186,10 +213,18 @@ def _run(
         for number, term in enumerate(terms):
             corner = starts | dict(zip(summed, term, strict=True))
             a, b = (sources[side].piece(piece, corner, lowering.repacks[side]) for side in (0, 1))
-            weight = beta if number == 0 else 1.0
+            scales = (alpha, beta) if factors is None else (None, None)
             name = dtype_name(dtype if number == len(terms) - 1 else torch.float32)
             operands = (b, a) if lowering.tiling.swaps else (a, b)
-            leading = (*operands, total, alpha, weight, _kernel_shape(shape), name)
+            leading = (
+                *operands,
+                total,
+                factors,
+                scales[0],
+                scales[1] if number == 0 else 1.0,
+                _kernel_shape(shape),
+                name,
+            )
             total = _launch(device, lowering.tiling, leading, (0, 1, 2))
         assert total is not None
         return _shaped(total, shape)

@@ -11,6 +11,7 @@ from trntensor.plan.nest import Loop
 # A Vector or Scalar instruction that is short, or waits on the one before it, takes this much longer.
 SETUP_CYCLES = 100
 STORE_INSTRUCTIONS = 4  # scale, load the addend, add it, store
+ONCE_INSTRUCTIONS = 2  # load alpha and beta, and meet the other core
 # The compiler needs room to place tiles of unequal sizes.
 SBUF_SHARE = 0.92
 # Of two tilings that are equally fast, the shorter program compiles sooner and is cut into fewer launches.
@@ -27,6 +28,7 @@ class Job:
     lnc: int
     item_bytes: tuple[int, int, int]  # of A, B and C in HBM
     fp32: bool  # whether the Tensor engine gets fp32 tiles, as it does when A and B differ in dtype
+    may_turn: bool = True  # whether the Tensor engine may transpose an operand
 
     def transfer_seconds(self, partitions: int, elements: int, run: int, item_bytes: int) -> float:
         """One DMA of `elements` in each partition, in contiguous runs of `run`."""

@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import prod
 
-from trntensor.nki.gemm_job import SBUF_SHARE, SETUP_CYCLES, STORE_INSTRUCTIONS, Job, Tiling, core_load
+from trntensor.nki.gemm_job import (
+    ONCE_INSTRUCTIONS,
+    SBUF_SHARE,
+    SETUP_CYCLES,
+    STORE_INSTRUCTIONS,
+    Job,
+    Tiling,
+    core_load,
+)
 from trntensor.nki.tiling import BANK, PARTITIONS, ceil_div
 from trntensor.plan.nest import Loop
 
@@ -85,7 +93,7 @@ def _tiling(
         fetch += job.transfer_seconds(lanes, b, b_run, 4)
         cycles = 2 * box + (box if box > c else 0) + (2 * c if terms > 1 else 0) + (parts + 2) * SETUP_CYCLES
         across = 2 + 2 * ceil_div(c, BANK) if loops[lane].role == "k" else 0
-        instructions = boxes * (4 + parts) + outputs * (STORE_INSTRUCTIONS + across) + 1
+        instructions = boxes * (4 + parts) + outputs * (STORE_INSTRUCTIONS + across) + ONCE_INSTRUCTIONS
     else:
         cycles = box + parts * SETUP_CYCLES
         instructions = boxes * (2 + parts)

@@ -97,7 +97,7 @@ class _Search:
         ranked = [
             (self.lowering(layout, gemm_matmul.rough_tiling(self.job, loops)), layout, loops)
             for layout in layouts
-            for loops in gemm_matmul.nests(self.loops(layout))
+            for loops in gemm_matmul.nests(self.job, self.loops(layout))
         ]
         ranked.sort(key=lambda entry: self.score(entry[0]))
         found = [] if best is None else [best]

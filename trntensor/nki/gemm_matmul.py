@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 
-from trntensor.nki.gemm_job import SBUF_SHARE, SETUP_CYCLES, STORE_INSTRUCTIONS, Job, Tiling, core_load
+from trntensor.nki.gemm_job import (
+    ONCE_INSTRUCTIONS,
+    SBUF_SHARE,
+    SETUP_CYCLES,
+    STORE_INSTRUCTIONS,
+    Job,
+    Tiling,
+    core_load,
+)
 from trntensor.nki.targets import matmul_cycles, transpose_cycles
 from trntensor.nki.tiling import BANK, PARTITIONS, ceil_div, even_size, round_up, transpose_instructions
 from trntensor.plan.nest import Loop
@@ -60,10 +68,15 @@ class _Work:
         banks = self.outputs * self.terms * row_tiles * ceil_div(self.columns, BANK)
         stores = self.outputs * (row_tiles if self.together == 1 else 2)
         loads = sum(panel.instructions * count for panel, count in self.loads)
-        return loads + banks * (ceil_div(self.depth, PARTITIONS) + 1) + stores * STORE_INSTRUCTIONS + 1
+        return (
+            loads
+            + banks * (ceil_div(self.depth, PARTITIONS) + 1)
+            + stores * STORE_INSTRUCTIONS
+            + ONCE_INSTRUCTIONS
+        )
 
 
-def nests(loops: Sequence[Loop]) -> Iterator[Nest]:
+def nests(job: Job, loops: Sequence[Loop]) -> Iterator[Nest]:
     """Each likely choice of the stationary operand, and of the loops that are the matmul's m, n and k."""
     swapped: dict[Role, Role] = {"m": "n", "n": "m"}
     mirror = [
@@ -74,7 +87,7 @@ def nests(loops: Sequence[Loop]) -> Iterator[Nest]:
             rest = [loop for loop in these if loop not in (m, n, k)]
             outer = [loop for loop in rest if loop.role != "k"]
             summed = [loop for loop in rest if loop.role == "k"]
-            turns = (k.strides[0] == 1, k.strides[1] == 1)
+            turns = (job.may_turn and k.strides[0] == 1, job.may_turn and k.strides[1] == 1)
             yield Nest((*outer, m, n, *summed, k), len(outer), swaps, turns)
 
 

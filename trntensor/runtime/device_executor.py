@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from math import isfinite
 
 import torch
 from torch import Tensor
@@ -60,10 +61,13 @@ class DeviceExecutor:
         self._origin = next((operand.device for operand in on_host if not operand.is_cpu), None)
         # Only these are worth keeping. A slice is used once, and may lie in a buffer that is filled again.
         self._whole = {_memory(operand) for operand in on_host}
+        self._is_finite = True  # as far as is known, and only asked on trn1
 
     def load(self, operand: Tensor) -> Value:
         """Take in a tensor of any dtype. The uses of one host operand share its cast, and so its upload."""
         operand = untracked(operand)
+        if self._is_finite and self._device.target.version == 2:
+            self._is_finite = _seems_finite(operand)
         if operand.dtype == self._dtype:
             return operand
         if is_resident(operand) or (memory := _memory(operand)) not in self._whole:
@@ -107,7 +111,7 @@ class DeviceExecutor:
 
     def sandwich(self, eri: Value, left: Value, right: Value, layout: str) -> Value | None:
         """Return `left[m, i] right[n, a] eri[m, n, P]` as (i, a, P) from the fused kernel, or else None."""
-        if self._dtype not in KERNEL_DTYPES or not self._can_upload():
+        if self._dtype not in KERNEL_DTYPES or not self._can_upload() or not self._is_finite:
             return None
         tensors = [_tensor(value) for value in (eri, left, right)]
         there = [self._is_there(tensor) for tensor in tensors]
@@ -171,11 +175,15 @@ class DeviceExecutor:
         if place == "torch":
             return by_torch()
         a, b = tensors
-        names = gemm.kernel_names(self._device, step, a, b, into) if self._device.is_chip else ()
+        names = (
+            gemm.kernel_names(self._device, step, a, b, into, self._is_finite) if self._device.is_chip else ()
+        )
         return run_kernel(
             self._device,
             [probes.gemm(a.dtype, name) for name in names],
-            lambda: gemm.contract(self._device, step, a, b, alpha=alpha, beta=beta, into=into),
+            lambda: gemm.contract(
+                self._device, step, a, b, alpha=alpha, beta=beta, into=into, is_finite=self._is_finite
+            ),
             fallback,
         )
 
@@ -243,6 +251,18 @@ class DeviceExecutor:
         if isinstance(value, Planes):
             return torch.complex(value.real.cpu(), value.imag.cpu())
         return value.cpu() if home_of(value) is not None else value
+
+
+def _seems_finite(tensor: Tensor) -> bool:
+    """Whether a tensor is free of infs and NaNs. A resident one is not read back to find out."""
+    if is_resident(tensor) or not tensor.is_cpu or tensor.numel() == 0:
+        return True
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    if tensor.itemsize == 1:  # torch cannot reduce 8-bit floats
+        tensor = tensor.bfloat16()
+    planes = (tensor.real, tensor.imag) if tensor.is_complex() else (tensor,)
+    return all(isfinite(end) for plane in planes for end in (plane.amin().item(), plane.amax().item()))
 
 
 def _on_device(value: Value) -> bool:

@@ -41,8 +41,10 @@ def gemm(dtype: torch.dtype, kernel: str = "matmul") -> Probe:
         subscripts, shapes = _STEPS[kernel]
         step = Step(parse(subscripts, shapes), (0, 1))
         a, b, c = sample(dtype, *shapes, step.shape)
-        got = gemm_driver.contract(device, step, a, b, alpha=0.5, beta=4.0, into=c)
-        return got, 0.5 * torch.einsum(subscripts, a.double(), b.double()) + 4 * c.double()
+        factors = ((0.5, 4.0), (-0.25, 2.0))  # the first are compiled in, and the second go as data
+        got = [gemm_driver.contract(device, step, a, b, alpha=x, beta=y, into=c) for x, y in factors]
+        product = torch.einsum(subscripts, a.double(), b.double())
+        return torch.stack(got), torch.stack([x * product + y * c.double() for x, y in factors])
 
     name = f"{kernel}[{dtype_name(dtype)}]"
     return Probe(name, contract, _TOLERANCES[dtype]) if kernel in _STEPS else Probe(name, transpose, 0.0)

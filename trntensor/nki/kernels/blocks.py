@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import nki.isa as nisa
 import nki.language as nl
 
-from trntensor.nki.kernels.tiles import core_share
+from trntensor.nki.kernels.tiles import PARTITIONS, core_share
 
 Ints = tuple[int, ...]
+Factor = float | None
 
 
 @dataclass
@@ -31,12 +32,16 @@ class Block(nl.NKIObject):
 
 @dataclass
 class Output(nl.NKIObject):
-    """Where this core puts `alpha * sum + beta * addend`. `addend_hbm` lies as `hbm` does, or is None."""
+    """Where this core puts `alpha * sum + beta * addend`. `addend_hbm` lies as `hbm` does, or is None.
+
+    A factor is a constant or, if it is None, its column of `factors_sbuf`.
+    """
 
     hbm: nl.NkiTensor
     addend_hbm: nl.NkiTensor
-    alpha: float
-    beta: float
+    alpha: Factor
+    beta: Factor
+    factors_sbuf: nl.NkiTensor
     shares_sum: bool  # with the other core: core 1's output is then core 0's addend
 
     def await_partner(self) -> None:
@@ -54,8 +59,10 @@ class Output(nl.NKIObject):
 
     def store(self, sum_sbuf: nl.NkiTensor, pattern: list[list[int]], offset: int) -> None:
         """Write a 2-D tile of finished sums, which it may overwrite. It is fp32 unless `is_plain`."""
+        rows = sum_sbuf.shape[0]
         if self.alpha != 1.0:
-            nisa.tensor_scalar(dst=sum_sbuf, data=sum_sbuf, op0=nl.multiply, operand0=self.alpha)
+            alpha = self.factors_sbuf[0:rows, 0:1] if self.alpha == None else self.alpha
+            nisa.tensor_scalar(dst=sum_sbuf, data=sum_sbuf, op0=nl.multiply, operand0=alpha)
         if self.addend_hbm != None:
             addend_sbuf = nl.ndarray(sum_sbuf.shape, dtype=nl.float32, buffer=nl.sbuf)
             nisa.dma_copy(dst=addend_sbuf, src=self.addend_hbm.ap(pattern=pattern, offset=offset))
@@ -63,7 +70,7 @@ class Output(nl.NKIObject):
                 dst=sum_sbuf,
                 data=addend_sbuf,
                 op0=nl.multiply,
-                operand0=self.beta,
+                operand0=self.factors_sbuf[0:rows, 1:2] if self.beta == None else self.beta,
                 op1=nl.add,
                 operand1=sum_sbuf,
             )
@@ -125,14 +132,24 @@ def core_blocks(cuts: list[list[tuple[int, int]]], outputs: int, terms: int) -> 
 
 
 def core_output(
-    c_hbm: nl.NkiTensor, addend_hbm: nl.NkiTensor, alpha: float, beta: float, shared: bool
+    c_hbm: nl.NkiTensor,
+    addend_hbm: nl.NkiTensor,
+    factors_hbm: nl.NkiTensor,
+    alpha: Factor,
+    beta: Factor,
+    shared: bool,
 ) -> Output:
+    """`factors_hbm` is None, or the fp32 row (alpha, beta) that stands in for whichever of them is None."""
+    factors_sbuf = None
+    if factors_hbm != None:
+        factors_sbuf = nl.ndarray((PARTITIONS, 2), dtype=nl.float32, buffer=nl.sbuf)
+        nisa.dma_copy(dst=factors_sbuf, src=factors_hbm.ap(pattern=[[0, PARTITIONS], [1, 2]], offset=0))
     if not shared:
-        return Output(c_hbm, addend_hbm, alpha, beta, False)
+        return Output(c_hbm, addend_hbm, alpha, beta, factors_sbuf, False)
     partial_hbm = nl.ndarray(c_hbm.shape, dtype=nl.float32, buffer=nl.shared_hbm, name="partial")
     if nl.program_id(0) == 1:
-        return Output(partial_hbm, addend_hbm, alpha, beta, True)
-    return Output(c_hbm, partial_hbm, alpha, 1.0, True)
+        return Output(partial_hbm, addend_hbm, alpha, beta, factors_sbuf, True)
+    return Output(c_hbm, partial_hbm, alpha, 1.0, factors_sbuf, True)
 
 
 def new_result(shape: Ints, dtype: str) -> nl.NkiTensor:

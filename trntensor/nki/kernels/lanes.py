@@ -16,6 +16,7 @@ import nki.language as nl
 
 from trntensor.nki.kernels.blocks import (
     Block,
+    Factor,
     Ints,
     core_blocks,
     core_output,
@@ -63,8 +64,9 @@ def multiply(
     a_hbm: nl.NkiTensor,
     b_hbm: nl.NkiTensor,
     addend_hbm: nl.NkiTensor,
-    alpha: float,
-    beta: float,
+    factors_hbm: nl.NkiTensor,
+    alpha: Factor,
+    beta: Factor,
     shape: Ints,
     dtype: str,
     extents: Ints,
@@ -83,7 +85,7 @@ def multiply(
     cuts = cut_loops(extents, sizes, lane, lanes)
     outputs, terms = count_blocks(cuts, c_strides)
     boxes = to_boxes(core_blocks(cuts, outputs, terms), lane, sizes[lane])
-    output = core_output(c_hbm, addend_hbm, alpha, beta, shares_sum(outputs, terms))
+    output = core_output(c_hbm, addend_hbm, factors_hbm, alpha, beta, shares_sum(outputs, terms))
     sums_lanes = c_strides[lane] == 0
     loaded: list[tuple[Tile, Tile]] = []
     sum_sbuf: nl.NkiTensor = None

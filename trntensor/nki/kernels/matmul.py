@@ -18,6 +18,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from trntensor.nki.kernels.blocks import (
+    Factor,
     Ints,
     core_blocks,
     core_output,
@@ -36,8 +37,9 @@ def matmul(
     a_hbm: nl.NkiTensor,
     b_hbm: nl.NkiTensor,
     addend_hbm: nl.NkiTensor,
-    alpha: float,
-    beta: float,
+    factors_hbm: nl.NkiTensor,
+    alpha: Factor,
+    beta: Factor,
     shape: Ints,
     dtype: str,
     extents: Ints,
@@ -61,7 +63,7 @@ def matmul(
     cuts = cut_all(extents, sizes)
     outputs, terms = count_blocks(cuts, c_strides)
     blocks = core_blocks(cuts, outputs, terms)
-    output = core_output(c_hbm, addend_hbm, alpha, beta, shares_sum(outputs, terms))
+    output = core_output(c_hbm, addend_hbm, factors_hbm, alpha, beta, shares_sum(outputs, terms))
 
     tile_dtype = a_hbm.dtype if a_hbm.dtype == b_hbm.dtype else nl.float32
     slots = terms if keep else 1
