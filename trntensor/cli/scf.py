@@ -40,6 +40,8 @@ def empty_directory() -> Iterator[None]:
     For any basis name, its own defaults too, PySCF first looks for a file of that name and evaluates it.
     """
     lib.param.TMPDIR = os.path.abspath(lib.param.TMPDIR)
+    if not (os.path.isdir(lib.param.TMPDIR) and os.access(lib.param.TMPDIR, os.W_OK)):
+        raise CommandError(f"PySCF cannot write its temporary files in {lib.param.TMPDIR}: set PYSCF_TMPDIR")
     with (
         tempfile.TemporaryDirectory(prefix="trntensor-") as directory,
         contextlib.chdir(directory),
@@ -93,7 +95,8 @@ def converge(mol: Any, auxbasis: str | None) -> Any:
     """Run density-fitted RHF or UHF, by DIIS and, if that stalls, by the second-order solver."""
     method = scf.UHF if mol.spin else scf.RHF
     mean_field = method(mol).density_fit(auxbasis=auxbasis or df.make_auxbasis(mol))
-    mean_field.set(max_cycle=_MAX_CYCLES, chkfile=None, **_CONVERGENCE)
+    # The temporary checkpoint file stays on: it spares `dfmp2` a Fock build.
+    mean_field.set(max_cycle=_MAX_CYCLES, **_CONVERGENCE)
     with progress("SCF", _MAX_CYCLES, "cycle") as bar:
         bar.total = None  # how many it will take is not known
 

@@ -19,6 +19,7 @@ from trntensor.chemistry.orbitals import Orbitals, check_energies
 from trntensor.chemistry.pair_sums import pair_sums
 from trntensor.errors import MemoryLimitError
 from trntensor.plan.limits import format_bytes
+from trntensor.pyscf.canonical import check_canonical
 from trntensor.pyscf.fitting import Fitting, choose_fitting
 from trntensor.pyscf.integrals import Transformed, transform_channels
 from trntensor.pyscf.reference import Channel, read_channels
@@ -55,6 +56,7 @@ def dfmp2(
             "dfmp2", *(as_tensor(channel.energies[part]) for part in (channel.occupied, channel.virtual))
         )
     fitting = choose_fitting(mf, auxbasis)
+    check_canonical(mf, channels)
     counts = [(channel.occupied.tolist(), channel.virtual.tolist()) for channel in channels]
     team = join(distributed, ("dfmp2", fitting.name, call.dtype, call.precision, counts))
 

@@ -34,12 +34,13 @@ def read_channels(mf: Any, frozen: object) -> tuple[Channel, ...]:
     fields = (mf.mo_coeff, mf.mo_energy, mf.mo_occ)
     spins = list(zip(*fields, strict=True)) if is_unrestricted else [fields]
     overlap = mf.mol.intor_symmetric("int1e_ovlp")
+    most_occupied = max(int((np.asarray(occupations) > 0.5).sum()) for *_, occupations in spins)
     channels = []
     for spin, selection in zip(spins, _per_spin(mf.mol, frozen, len(spins)), strict=True):
         coefficients, energies, occupations = (np.array(field) for field in spin)
         _check_orbitals(coefficients, energies, occupations, overlap, 1 if is_unrestricted else 2)
         filled = occupations > 0.5
-        active = _active(selection, energies, filled)
+        active = _active(selection, energies, filled, most_occupied)
         occupied, virtual = np.flatnonzero(active & filled), np.flatnonzero(active & ~filled)
         channels.append(Channel(coefficients, energies, occupations.round(), occupied, virtual))
     return tuple(channels)
@@ -129,17 +130,22 @@ def _is_index(value: object) -> bool:
 
 
 def _is_index_list(value: Any) -> bool:
-    is_list = isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    is_list = isinstance(value, list | tuple | range | set | frozenset) or (
+        isinstance(value, np.ndarray) and value.ndim == 1
+    )
     return is_list and all(map(_is_index, value))
 
 
-def _active(selection: int | Sequence[int], energies: np.ndarray, filled: np.ndarray) -> np.ndarray:
+def _active(
+    selection: int | Sequence[int], energies: np.ndarray, filled: np.ndarray, most_occupied: int
+) -> np.ndarray:
+    """A count may exceed the electrons of the rarer spin, which are then all frozen."""
     active = np.ones(len(energies), dtype=bool)
     if isinstance(selection, int):
         occupied = np.flatnonzero(filled)
-        if not 0 <= selection <= len(occupied):
+        if not 0 <= selection <= most_occupied:
             raise EinsumError(
-                f"dfmp2: frozen asks for {selection} orbitals, and must be from 0 to {len(occupied)}, the "
+                f"dfmp2: frozen asks for {selection} orbitals, and must be from 0 to {most_occupied}, the "
                 "occupied orbitals of a spin"
             )
         active[occupied[np.argsort(energies[occupied], kind="stable")[:selection]]] = False
