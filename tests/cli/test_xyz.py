@@ -37,11 +37,14 @@ SAME = {
     "blank lines around": "\n\n" + WATER + "\n \n\n",
     "double spaced": WATER.replace("\n", "\n\n"),
     "empty comment": "3\n\n" + ATOMS,
+    "a formula for a title, and no count": "H2O at MP2/cc-pVDZ\n" + ATOMS,
+    "double spaced, an energy for a comment": ("3\n-76.02\n" + ATOMS).replace("\n", "\n\n"),
+    "a gradient in the comment": "3\ngnorm 0.001 Eh/bohr\n" + ATOMS,
+    "qm9": WATER + "1671.4\t3803.6\t3907.6\nO\tO\nInChI=1S/H2O/h1H2\tInChI=1S/H2O/h1H2\n",
     "no comment line": "3\n" + ATOMS,
     "comment is a number": "3\n-76.02\n" + ATOMS,
     "comment is an integer": "3\n3\n" + ATOMS,
     "comment is charge and multiplicity": "3\n0 1\n" + ATOMS,
-    "comment looks like an atom": "3\nC 9.0 9.0 9.0\n" + ATOMS,
     "comment with line-like characters": "3\nWasser \u00c5\u2028 \u6c34\x0c x\x85y\n" + ATOMS,
     "comment with an open quote": '3\n"water, a, b, c\n' + ATOMS,
     "comment of commas": "3\n,,,\n" + ATOMS,
@@ -174,3 +177,13 @@ def test_damage_gives_three_atoms_or_one_line(position, cut, inserted):
         assert str(error).startswith("line ") and "\n" not in str(error)
     else:
         assert len(molecule.atoms) == 3
+
+
+def test_a_comment_that_looks_like_an_atom_is_passed_over_with_a_warning():
+    with pytest.warns(UserWarning, match="line 2 looks like an atom"):
+        assert parse_xyz(f"3\nC 1 2 3\n{ATOMS}".encode()).for_pyscf() == EXPECTED
+
+
+def test_a_title_must_name_the_atoms_that_follow():
+    with pytest.raises(XYZError, match="line 1"):
+        parse_xyz(f"H2\n{ATOMS}".encode())

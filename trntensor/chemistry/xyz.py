@@ -9,6 +9,8 @@ import csv
 import math
 import os
 import re
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,6 +48,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]+")
 _COUNT = re.compile(r"\"?([+-]?[0-9]{1,18})(?:\.0*)?\"?(?:\s+atoms?)?[\s,;]*(?:[#!].*)?", re.IGNORECASE)
 _LABEL = re.compile(r"([a-z]{1,2})(?:[_-]?[0-9]+[a-z]?|\([0-9]+[a-z]?\))?'*", re.IGNORECASE)
 _GHOST = re.compile(r"(?:ghost[-_:]|x-|@)(.+)|gh\((.+)\)|(.+):", re.IGNORECASE)
+_BOHR = re.compile(r"(?<!/)(?<!per )(?<!niels )\bbohrs?\b")  # but not a gradient's Eh/bohr
 _PROPERTIES = re.compile(r"\bproperties=\"?([^\s\"]+)", re.IGNORECASE)
 
 
@@ -200,6 +203,8 @@ def _sort_lines(lines: list[_Line]) -> tuple[list[_Line], list[_Line]]:
     headings, first, rest = lines[:start], lines[start], lines[start + 1 :]
     if (count := first.count) is None:
         rows = [line for line in lines[start:] if not _is_remark(line)]
+        if _is_formula_of(first, rows[1:]):
+            headings.append(rows.pop(0))
         if len(first.fields) == 2 and all(map(_INTEGER.fullmatch, first.fields)):
             raise first.error(
                 "this looks like a charge and multiplicity: remove it, and use --charge and --spin"
@@ -212,8 +217,15 @@ def _sort_lines(lines: list[_Line]) -> tuple[list[_Line], list[_Line]]:
     if not 1 <= count <= MAX_ATOMS:
         raise first.error(f"the atom count is {count}, and must be from 1 to the limit of {MAX_ATOMS}")
     if rest and _is_comment(rest[0], first, rest[1:], count):
-        headings.append(rest.pop(0))
+        headings.append(comment := rest.pop(0))
+        if comment.is_atom and _element(comment.fields[0]):
+            warnings.warn(
+                f"line {comment.number} looks like an atom, but the count of {count} makes it the comment",
+                stacklevel=1,
+            )
     rows = [line for line in rest if not _is_remark(line)]
+    if len(rows) == count + 3 and rows[-1].text.startswith("InChI="):
+        del rows[count:]  # the QM9 data set ends a file with its frequencies, SMILES and InChI
     _refuse_frames(rows)
     while rows and rows[0].is_prose and len(rows) > count:
         headings.append(rows.pop(0))
@@ -233,9 +245,22 @@ def _is_remark(line: _Line) -> bool:
 
 def _is_comment(line: _Line, count_line: _Line, later: Sequence[_Line], count: int) -> bool:
     """The line under the count is the comment, unless it is the atom that the count is short of."""
-    if line.number > count_line.number + 1:
+    is_spare = sum(not (_is_remark(row) or row.is_prose) for row in later) >= count
+    if line.number == count_line.number + 1:
+        return is_spare or not line.is_atom
+    # After a blank line, which may itself be the comment, nothing that starts like an atom is passed over.
+    has_coordinate = len(line.fields) > 1 and _NUMBER.fullmatch(line.fields[1])
+    return is_spare and not line.is_atom and not (has_coordinate and _element(line.fields[0]))
+
+
+def _is_formula_of(line: _Line, rows: Sequence[_Line]) -> bool:
+    """Whether a line that starts as a label would, such as H2O or N2, is a title that names these atoms."""
+    if line.is_atom or len(rows) < 2 or not re.fullmatch("(?:[A-Z][a-z]?[0-9]{0,4})+", line.fields[0]):
         return False
-    return not line.is_atom or sum(not (_is_remark(row) or row.is_prose) for row in later) >= count
+    named: Counter[tuple[str, bool] | None] = Counter()
+    for symbol, times in re.findall("([A-Z][a-z]?)([0-9]*)", line.fields[0]):
+        named[symbol, False] += int(times or 1)
+    return named == Counter(_element(row.fields[0]) for row in rows)
 
 
 def _refuse_frames(rows: Sequence[_Line]) -> None:
@@ -246,7 +271,7 @@ def _refuse_frames(rows: Sequence[_Line]) -> None:
 
 def _check_heading(line: _Line, unit: str | None) -> None:
     text = line.text.lower()
-    if unit is None and re.search(r"\bbohrs?\b", text) and not re.search("ngstr|\u00e5", text):
+    if unit is None and _BOHR.search(text) and not re.search("ngstr|\u00e5", text):
         raise line.error("the comment speaks of bohr: say which unit is meant, with --unit bohr or angstrom")
     if (match := _PROPERTIES.search(text)) and not re.match(r"(species:s|z:i):1:pos(itions)?:r:3", match[1]):
         raise line.error("Properties= must begin with the species and the positions (species:S:1:pos:R:3)")
