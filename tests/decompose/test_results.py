@@ -119,3 +119,18 @@ def test_overlap_of_two_forty_site_trains():
 def test_factors_that_do_not_fit_together(build, message):
     with pytest.raises(EinsumError, match=message):
         build()
+
+
+@each_kind
+def test_tensorlys_results_are_rebuilt(kind):
+    result = decomposed(kind)
+    rebuilt = getattr(trntensor, f"{kind}_reconstruct")(result.to_tensorly())
+    np.testing.assert_allclose(rebuilt, dense(result), atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (5, 4, 3)])
+def test_an_unpacked_result_is_a_warm_start(shape):
+    tensor = torch.randn(shape, dtype=torch.float64)
+    first = trntensor.cp_decompose(tensor, 2, max_iter=3)
+    again = trntensor.cp_decompose(tensor, 2, max_iter=0, factors=tuple(first))
+    assert again.relative_error == pytest.approx(first.relative_error)

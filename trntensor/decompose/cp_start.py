@@ -89,6 +89,8 @@ def _checked_start(subject: Subject, rank: int, nonneg: bool, given: Any) -> lis
     weights = None
     if hasattr(given, "factors") and hasattr(given, "weights"):  # ours, or TensorLy's
         given, weights = CPResult.from_tensorly((given.weights, given.factors))
+    elif isinstance(given, Sequence) and len(given) == 2 and isinstance(given[0], list | tuple):
+        given, weights = given  # a result that was unpacked
     if not isinstance(given, Sequence) or len(given) != len(subject.shape):
         found = len(given) if isinstance(given, Sequence) else f"a {type(given).__name__}"
         raise EinsumError(

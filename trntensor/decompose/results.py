@@ -251,15 +251,15 @@ class TTResult(Factored):
 
 
 def cp_reconstruct(factors: Sequence[Array], weights: Array | None = None) -> Array:
-    """Build the full tensor from CP factors and weights (ones by default), or from a `CPResult`."""
-    if isinstance(factors, CPResult):
+    """Build the full tensor from CP factors and weights (ones by default), or from a whole result."""
+    if hasattr(factors, "factors") and hasattr(factors, "weights"):  # ours, or TensorLy's
         return cp_reconstruct(factors.factors, factors.weights if weights is None else weights)
     return CPResult.from_tensorly((weights, factors)).reconstruct()
 
 
 def tucker_reconstruct(core: Array, factors: Sequence[Array] | None = None) -> Array:
-    """Build the full tensor from a core and its factors, or from a `TuckerResult`."""
-    if isinstance(core, TuckerResult):
+    """Build the full tensor from a core and its factors, or from a whole result."""
+    if hasattr(core, "core") and hasattr(core, "factors"):  # ours, or TensorLy's
         core, factors = core.core, core.factors if factors is None else factors
     return TuckerResult(core, _checked(factors, 2, "Tucker factor")).reconstruct()
 
