@@ -143,6 +143,13 @@ def test_gradients_flow_through_split_tensors(dtype):
 
 
 @WIDE
+def test_gradients_flow_through_diagonals_and_gathers(dtype):
+    a, rows = normal(3, 3, dtype=dtype).requires_grad_(), torch.tensor([1, 1, 0])
+    got = from_xla(dd("ii->i", put(a).index_select(0, rows))).abs().sum()
+    close(torch.autograd.grad(got, a), torch.autograd.grad(a[rows].diagonal().abs().sum(), a))
+
+
+@WIDE
 @pytest.mark.parametrize(
     "operation",
     [

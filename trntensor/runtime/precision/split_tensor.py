@@ -31,7 +31,7 @@ _FILLS |= {aten.new_empty: 0, aten.new_empty_strided: 0, aten.new_zeros: 0, aten
 _ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.neg, aten.add_, aten.sub_, aten.mul_}
 # Gradients need these, and they do not treat the planes alike.
 _ON_HOST = {aten.diagonal_backward, aten.select_backward, aten.slice_backward, aten.sum}
-_ON_HOST |= {aten.index_add, aten.index_put, aten.where}
+_ON_HOST |= {aten.diag_embed, aten.index_add, aten.index_put, aten.where}
 # Torch takes these for views, but the planes cannot give one.
 _FALSE_VIEWS = {aten._conj, aten.view_as_real, aten.view_as_complex}
 
@@ -195,6 +195,8 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _arithmetic(operation, like, args, kwargs)
     if operation in _ON_HOST and "out" not in kwargs:
         return _on_host(func, like, args, kwargs)
+    if operation is aten.index_add_:
+        return _copy(args[0], _on_host(aten.index_add.default, like, args, kwargs))
     if operation in _FALSE_VIEWS:
         result = like._conjugate() if operation is aten._conj else _on_host(func, like, args, kwargs)
         result._is_writable = False
