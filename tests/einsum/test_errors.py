@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from trntensor import EinsumError, einsum
+from trntensor import EinsumError, einsum, plan_contraction
 
 A, B = np.ones((2, 3)), np.ones((3, 4))
 FROZEN = np.broadcast_to(0.0, (2, 4))
@@ -101,3 +101,15 @@ def test_bad_interleaved_calls():
         einsum(A, [0, "b"])
     with pytest.raises(EinsumError, match="label 7 has size 2 in operand 0"):
         einsum(A, [7, 1], B, [7, 2])
+
+
+def test_an_out_that_overlaps_itself():
+    a = torch.ones(3, 3)
+    for out in (torch.zeros(5).as_strided((3, 3), (1, 1)), np.ndarray((3, 3), float, np.zeros(5), 0, (8, 8))):
+        with pytest.raises(EinsumError, match="overlaps itself"):
+            einsum("ij,jk", a, a, out=out)
+
+
+def test_an_option_of_one_call_given_to_a_plan():
+    with pytest.raises(EinsumError, match="alpha cannot be given here"):
+        plan_contraction("i,i", (2,), (2,), alpha=2)

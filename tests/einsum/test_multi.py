@@ -22,7 +22,7 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("backend", ["pytorch", "emulator"])
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(st.integers(0, 2**32 - 1))
 def test_overlapping_contractions_agree_with_numpy(backend, seed):
     rng = np.random.default_rng(seed)

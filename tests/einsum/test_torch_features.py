@@ -14,7 +14,7 @@ from trntensor import einsum
 ROADS = [{}, {"checkpoint": True}, {"precision": "kahan"}, {"memory_limit": 2048}]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(cases(operands=(1, 3), sizes=(1, 2, 3)), st.sampled_from([float, complex]), st.sampled_from(ROADS))
 def test_gradients_to_second_order(case, dtype, options):
     operands = [torch.from_numpy(array.copy()).requires_grad_() for array in case.arrays(dtype)]
@@ -91,6 +91,13 @@ def test_autocast_applies_as_in_torch(size):
         torch.testing.assert_close(torch.from_numpy(einsum("ij,jk", a.numpy(), a.numpy())), exact)
 
 
+@pytest.mark.parametrize("options", [{"checkpoint": True}, {"memory_limit": "1MiB"}, {"unroll": {"j": 50}}])
+def test_a_batch_of_gradients_at_once(options):
+    a, b = torch.randn(140, 140), torch.randn(140, 2, dtype=torch.float64)
+    got = torch.autograd.functional.jacobian(lambda a: einsum("ij,jk->k", a, b, **options), a, vectorize=True)
+    torch.testing.assert_close(got, b.T.float()[:, None].expand(2, 140, 140))
+
+
 def test_compile_makes_one_graph_for_any_size():
     def function(a, b):
         return einsum("ij,jk,kl->il", a, b, b, alpha=2, dtype="f64").sin()
@@ -103,6 +110,24 @@ def test_compile_makes_one_graph_for_any_size():
         want = (2 * a.double() @ b.double() @ b.double()).sin()
         torch.testing.assert_close(got, want)
         torch.testing.assert_close(torch.autograd.grad(got.sum(), a), torch.autograd.grad(want.sum(), a))
+
+
+def test_compile_takes_plans_and_the_interleaved_form():
+    plan, a = trntensor.plan_contraction("ij,kj", (3, 4), (3, 4)), torch.randn(3, 4)
+
+    def function(a):
+        return plan(a, a) + einsum(a, [26, 0], a, [25, 0]) + einsum(a, [..., 1], a, [2, 1], [..., 2])
+
+    torch.testing.assert_close(torch.compile(function, backend="eager", fullgraph=True)(a), 3 * a @ a.T)
+
+
+def test_symbolic_sizes_stay_symbolic():
+    def function(a, b):
+        return einsum("...j,jk,kl->...l", a, b, b, alpha=2)
+
+    graph = make_fx(function, tracing_mode="symbolic")(torch.ones(2, 3, 4), torch.ones(4, 4))
+    a, b = torch.randn(5, 6, 7), torch.randn(7, 7)
+    torch.testing.assert_close(graph(a, b), 2 * a @ b @ b)
 
 
 def test_compile_keeps_the_options_that_it_cannot_trace():

@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -96,11 +97,34 @@ def failure(call):
         return f"{type(error).__name__}: {error}"
 
 
+def disagreements(rank):
+    """Rank 1 differs in one respect at a time. A call in common shows that the ranks are still in step."""
+    odd, a = rank == 1, whole(4, 4)
+    calls = [
+        lambda: einsum("ij,jk", a, a[: 4 - odd], distributed=True),
+        lambda: einsum("ij,jk", a[: 0 if odd else 4], a, distributed=True),
+        lambda: einsum("ij->ji" if odd else "ij->j", a, distributed=True),
+        lambda: einsum("ij,jk", *[a.numpy().astype(object if odd else float)] * 2, distributed=True),
+        lambda: einsum("ij,jk", a.float() if odd else a, a, distributed=True),
+        lambda: einsum("ij,jk", a.clone().requires_grad_(odd), a, distributed=True),
+        lambda: einsum("ij,jk,kl", a, a, a, memory_limit=1 if odd else None, distributed=True),
+        lambda: einsum("ij,jk", a, a, precision="?" if odd else "fast", distributed=True),
+        lambda: trntensor.plan_contraction("ij,jk", a, a, distributed=True)(a[odd:], a),
+        lambda: trntensor.multi_einsum(("ij,jk", a, a[odd:]), distributed=True),
+    ]
+    for call in calls:
+        with pytest.raises(trntensor.EinsumError):
+            call()
+        assert torch.equal(einsum("ij,jk", a, a, distributed=True), a @ a)
+    return True
+
+
 def main(rank, size, folder):
     torch.manual_seed(0)
     address = (folder / "rendezvous").as_uri()
     dist.init_process_group("gloo", address, timedelta(seconds=60), size, rank)
     seen = {check.__name__: check() for check in (results, gradients, energy, flops)}
+    seen["disagreements"] = disagreements(rank)
     a = whole(6 + (rank == 1))
     seen["mismatch"] = failure(lambda: einsum("k,k", a, a, distributed=True))
     alone = dist.new_group([0])

@@ -46,6 +46,10 @@ def test_all_raise_when_their_plans_differ(ranks):
     )
 
 
+def test_a_rank_that_refuses_or_has_nothing_to_do_leaves_none_waiting(ranks):
+    assert all(seen["disagreements"] for seen in ranks)
+
+
 def test_a_group_of_one_runs_serially(ranks):
     assert ranks[0]["alone"] == "returned 4.0"
     assert "includes this rank" in ranks[1]["alone"]

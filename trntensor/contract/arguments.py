@@ -41,7 +41,14 @@ class Options:
         unroll: Any = None,
         checkpoint: Any = False,
         distributed: Any = False,
+        **others: Any,
     ) -> "Options":
+        if others:
+            raise CastingError(
+                f"{', '.join(others)} cannot be given here: alpha, beta and out belong to one call of einsum "
+                "or of a plan, and the options are dtype, precision, optimize, memory_limit, unroll, "
+                "checkpoint and distributed"
+            )
         if not isinstance(precision, str) or precision not in PRECISIONS:
             raise EinsumError(f'precision must be "fast", "kahan" or "dd", not {precision!r}')
         limit_bytes = None if memory_limit is None else parse_bytes(memory_limit)
@@ -53,6 +60,21 @@ class Options:
             bool(checkpoint),
             distributed,
         )
+
+    def keywords(self) -> dict[str, Any]:
+        """The keyword arguments that `read` would make these options from."""
+        unroll = {
+            label: cuts if isinstance(cuts, int) else [slice(*bounds) for bounds in cuts]
+            for label, cuts in self.unroll
+        }
+        return {
+            "precision": self.precision,
+            "optimize": self.optimize,
+            "memory_limit": self.limit_bytes,
+            "unroll": unroll or None,
+            "checkpoint": self.checkpoint,
+            "distributed": self.distributed,
+        }
 
     def request(self, subscripts: Subscripts, shapes: tuple[Shape, ...]) -> Request:
         ranks = find_team(self.distributed).size

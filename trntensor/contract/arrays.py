@@ -9,6 +9,7 @@ from trntensor.contract.job import fit_to_memory
 from trntensor.plan.cache import Entry
 from trntensor.plan.records import Equation, Step
 from trntensor.plan.schedule import Footprint, Schedule
+from trntensor.runtime.operands import is_stored, read_array, write_array
 from trntensor.runtime.sliced import SliceRunner, Where, positions, where
 
 _NUMPY_LABELS = 52
@@ -52,11 +53,13 @@ class _NumpyExecutor:
         return value
 
 
-def numpy_schedule(entry: Entry, operands: Sequence[Any], dtype: np.dtype, result_bytes: int) -> Schedule:
+def numpy_schedule(
+    entry: Entry, operands: Sequence[Any], dtype: np.dtype, result_bytes: int, streams: bool = False
+) -> Schedule:
     size = dtype.itemsize
     loaded = tuple(0 if type(each) is np.ndarray and each.dtype == dtype else size for each in operands)
-    footprint = Footprint(2 * size, loaded, (False,) * len(operands), staged_bytes=3 * size)
-    return fit_to_memory(entry, footprint, result_bytes)[0]
+    footprint = Footprint(2 * size, loaded, tuple(map(is_stored, operands)), staged_bytes=3 * size)
+    return fit_to_memory(entry, footprint, result_bytes, streams=streams)[0]
 
 
 def contract_in_numpy(
@@ -64,7 +67,8 @@ def contract_in_numpy(
 ) -> Any:
     """Run the planned steps through `numpy.einsum`. Every rank computes the whole result."""
     equation = entry.equation
-    schedule = numpy_schedule(entry, operands, dtype, dtype.itemsize if out is None else 0)
+    streams = any(map(is_stored, (*operands, out)))
+    schedule = numpy_schedule(entry, operands, dtype, dtype.itemsize if out is None else 0, streams)
     result = np.zeros(equation.shape(equation.output), dtype) if out is None else out
     executor = _NumpyExecutor(dtype)
     if 0 in equation.extents:
@@ -72,13 +76,13 @@ def contract_in_numpy(
         return result
 
     def load(number: int, cut: Where | None) -> np.ndarray:
-        return executor.load(operands[number][(*(cut or ()), ...)])
+        return read_array(operands[number], cut or (), dtype)
 
     runner = SliceRunner(schedule, executor, load)
     for block in positions(schedule.cuts[: schedule.output_cuts]):
-        cut: Any = (*where(schedule, equation.output, block), ...)
-        value = executor.load(result[cut]) if beta != 0 else None
+        cut = where(schedule, equation.output, block)
+        value: Any = read_array(result, cut, dtype) if beta != 0 else None
         for number, inner in enumerate(positions(schedule.cuts[schedule.output_cuts :])):
             value = runner.add(block + inner, alpha, 1 if number else beta, value)
-        result[cut] = value
+        write_array(result, cut, value)
     return result

@@ -26,6 +26,7 @@ from trntensor.nki.device import is_resident
 from trntensor.plan.cache import Entry, look_up
 from trntensor.plan.parse import Subscripts, quote
 from trntensor.runtime.device_executor import Uploads
+from trntensor.runtime.distributed import join
 from trntensor.runtime.functional import bind_step
 from trntensor.runtime.operands import NUMPY_DTYPES, is_stored, read_block, read_dtype, write_block
 
@@ -125,6 +126,10 @@ def perform(call: Call, uploads: Uploads | None = None) -> Any:
     """Return a checked call's result, in the kind of its operands."""
     out = call.out
     operands = list(call.operands)
+    if call.entry.request.ranks > 1 and (call.is_view or call.is_empty or isinstance(call.dtype, np.dtype)):
+        # This rank has nothing to share, but another, whose call differs, may be waiting.
+        equation = call.entry.equation
+        join(call.options.distributed, (equation.inputs, equation.output, equation.extents, call.dtype))
     if call.is_view:
         if isinstance(operands[0], Tensor):
             return deliver(call, bind_step(call.entry.program.steps[0])(operands[0]))

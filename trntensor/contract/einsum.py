@@ -10,10 +10,12 @@ from torch.overrides import handle_torch_function
 
 from trntensor.contract.arguments import Options, split_arguments
 from trntensor.contract.call import perform, prepare
-from trntensor.contract.compiled import in_graph
+from trntensor.contract.compiled import in_graph, is_symbolic, traced
 from trntensor.contract.shortcut import shortcut, updating_shortcut
 from trntensor.nki.backend import get_backend
 from trntensor.plan.cache import add_shortcut, clock, shortcuts
+from trntensor.plan.parse import Subscripts
+from trntensor.runtime.distributed import refusing_together
 
 _REALS = (int, float)
 
@@ -69,7 +71,7 @@ def einsum(
     key: Any = None
     if is_dynamo_compiling():
         if is_plain and out is None and order is None:
-            result = in_graph(args[0], args[1:], optimize, dtype)
+            result = in_graph(args, optimize, dtype)
             if result is not None and (alpha == 1 or result.is_floating_point() or result.is_complex()):
                 return result if alpha == 1 else result * alpha
     elif (
@@ -117,8 +119,18 @@ def _general(args: tuple[Any, ...], given: dict[str, Any], key: Any) -> Any:
     watched = (*operands, given["out"])
     if _has_torch_function(watched):
         return handle_torch_function(einsum, watched, *args, **given)
+    if given["distributed"] is not False:
+        with refusing_together(given["distributed"]):
+            return _checked(subscripts, operands, given, key)
+    return _checked(subscripts, operands, given, key)
+
+
+def _checked(subscripts: Subscripts, operands: tuple[Any, ...], given: dict[str, Any], key: Any) -> Any:
     update = [given.pop(name) for name in ("alpha", "beta", "out", "dtype", "order", "casting")]
-    call = prepare(subscripts, operands, Options.read(**given), *update)
+    options = Options.read(**given)
+    if is_symbolic(operands) and (result := traced(subscripts, operands, options, *update)) is not None:
+        return result
+    call = prepare(subscripts, operands, options, *update)
     if key is not None and len(call.operands) == len(operands) and all(map(is_, call.operands, operands)):
         if call.out is not None or call.order is not None or call.alpha != 1:
             if (function := updating_shortcut(call)) is not None:

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from trntensor.contract.arguments import Options, shape_of
-from trntensor.contract.job import Job, bind, is_transformed, needs_gradient
+from trntensor.contract.job import Job, bind, can_record, is_transformed, needs_gradient
 from trntensor.contract.run import run_job
 from trntensor.nki.backend import get_backend, use_backend
 from trntensor.nki.device import is_resident
@@ -20,6 +21,7 @@ from trntensor.plan.parse import Derived, Term, Terms
 from trntensor.plan.records import Equation
 from trntensor.runtime.device_executor import Uploads
 from trntensor.runtime.operands import write_block
+from trntensor.runtime.workspace import new_result
 
 
 def contract(
@@ -43,8 +45,9 @@ def contract(
     if not is_tracked:
         return run_job(job, operands, alpha, beta, out, uploads, order)
     if _suits_autograd(job):
-        return run_job(job, operands, alpha, beta, out)
-    call = _Call(entry, options, dtype, alpha, beta, get_backend(), uploads)
+        return run_job(job, operands, alpha, beta, out, None, order)
+    gradients = tuple(needs_gradient([operand]) for operand in operands)
+    call = _Call(entry, options, dtype, alpha, beta, get_backend(), uploads, gradients, order)
     result = _Contraction.apply(call, None if beta == 0 else out, *operands)
     if out is None:
         return result
@@ -54,7 +57,7 @@ def contract(
 
 def _suits_autograd(job: Job) -> bool:
     """Whether torch should record the steps, keeping every slice's intermediates for the backward pass."""
-    if job.kind != "torch" or job.schedule.ranks > 1:
+    if job.kind != "torch" or job.schedule.ranks > 1 or not can_record(job):
         return False
     if not job.schedule.cuts and job.limit_bytes is None:
         return not job.options.checkpoint
@@ -71,18 +74,33 @@ class _Call:
     beta: complex
     backend: str  # the backward pass may run in another thread, or after the `use_backend` block
     uploads: Uploads | None
+    gradients: tuple[bool, ...]
+    order: str | None = None
+    rounded_to: torch.dtype | None = None  # the dtype of a result on the host, if not that of the arithmetic
 
     def term(self, indices: Sequence[int]) -> Term:
         return tuple(self.entry.equation.labels[index] for index in indices)
 
-    def again(self, terms: Terms, operands: Sequence[Any], old: Tensor | None = None) -> Tensor:
+    def again(
+        self,
+        terms: Terms,
+        operands: Sequence[Any],
+        old: Tensor | None = None,
+        rounded_to: torch.dtype | None = None,
+    ) -> Tensor:
         """Another contraction with these options."""
         labels = {label for term in terms.inputs for label in term}
         unroll = tuple(pair for pair in self.options.unroll if pair[0] in labels)
         options = replace(self.options, optimize="auto", unroll=unroll, checkpoint=True)
         entry = look_up(options.request(terms, tuple(map(shape_of, operands))))
         call = replace(self, entry=entry, options=options, beta=0 if old is None else self.beta, uploads=None)
-        return _Contraction.apply(call, old, *operands)
+        return _Contraction.apply(replace(call, order=None, rounded_to=rounded_to), old, *operands)
+
+    def rounding(self, operand: Tensor) -> torch.dtype | None:
+        """The dtype to which a gradient is rounded slice by slice, lest a wider whole pass the limit."""
+        is_cast = operand.dtype != self.dtype and operand.is_complex() == self.dtype.is_complex
+        is_on_host = operand.is_cpu and not is_resident(operand) and not is_transformed()
+        return operand.dtype if is_cast and is_on_host and self.options.limit_bytes else None
 
 
 class _Contraction(torch.autograd.Function):
@@ -90,9 +108,18 @@ class _Contraction(torch.autograd.Function):
     def forward(call: _Call, old: Tensor | None, *operands: Any) -> Tensor:
         with use_backend(call.backend):
             out = None if old is None else old.to(call.dtype, copy=True)
+            if call.rounded_to is not None:
+                out = new_result(call.entry.equation.shape(call.entry.equation.output), call.rounded_to)
             is_scaled = call.alpha != 1 or call.beta != 0
-            job = bind(call.entry, call.options, operands, call.dtype, out, is_scaled=is_scaled)
-            result = run_job(job, operands, call.alpha, call.beta, out, call.uploads)
+            # `is_grads_batched` hands the backward pass tensors that only ordinary operations can take.
+            by_torch = any(is_legacy_batchedtensor(each) for each in operands if isinstance(each, Tensor))
+            job = bind(
+                call.entry, call.options, operands, call.dtype, out, by_torch=by_torch, is_scaled=is_scaled
+            )
+            job = replace(job, gradients=call.gradients)
+            result = run_job(job, operands, call.alpha, call.beta, out, call.uploads, call.order)
+        if by_torch:  # which has no rule for `detach`
+            return result.clone()
         # Autograd forbids writing into a view that a Function made.
         return (
             result.clone()
@@ -124,7 +151,15 @@ class _Contraction(torch.autograd.Function):
             found = tuple(index for index in dict.fromkeys(own) if any(index in term for term in inputs))
             terms = Terms(tuple(map(call.term, inputs)), call.term(found))
             # Conjugating the gradient, twice, spares conjugating every other operand.
-            part = call.again(terms, (*operands[:number], grad.conj(), *operands[number + 1 :])).conj()
+            others = (*operands[:number], grad.conj(), *operands[number + 1 :])
+            is_all_on_host = all(
+                each.is_cpu and not (is_resident(each) or is_legacy_batchedtensor(each))
+                for each in others
+                if torch.is_tensor(each)
+            )
+            part = call.again(terms, others, None, call.rounding(operand) if is_all_on_host else None)
+            is_recorded = torch.is_grad_enabled() or is_transformed()
+            part = part.conj_physical_() if is_all_on_host and not is_recorded else part.conj()
             part = _like(part, operand.dtype, operand.device, is_resident(operand))
             grads[2 + number] = _spread(part, found, own, equation)
         return tuple(grads)
@@ -178,7 +213,6 @@ def _spread(part: Tensor, found: Sequence[int], own: Sequence[int], equation: Eq
     part = part.reshape([equation.extents[i] if first else 1 for i, first in zip(own, firsts, strict=True)])
     for axis, index in enumerate(own):
         if (first := own.index(index)) != axis:
-            shape = [equation.extents[index] if at in (first, axis) else 1 for at in range(len(own))]
-            diagonal = torch.eye(equation.extents[index], dtype=torch.bool, device=part.device)
-            part = torch.where(diagonal.reshape(shape), part, 0)
+            part = part.expand([equation.extents[index] if at == first else -1 for at in range(len(own))])
+            part = torch.diag_embed(part.squeeze(axis).movedim(first, -1), 0, first, axis)
     return part.expand(equation.shape(own))

@@ -46,6 +46,7 @@ class Job:
     device: torch.device  # of the operands that are not resident
     schedule: Schedule
     limit_bytes: int | None  # the caller's, or one that free memory sets
+    gradients: tuple[bool, ...] = ()  # which operands autograd will ask about; ranks must agree on that
 
     @property
     def scratch_bytes(self) -> int | None:
@@ -98,6 +99,8 @@ def bind(
         in_place = kind == "host" and work == dtype and (out is None or is_direct(out, work))
         each = value_bytes(options.precision, dtype) if kind == "precise" else work.itemsize
         footprint = Footprint(each, loaded, stored, 0 if in_place else 2 * each, kind in ("torch", "device"))
+        if any(isinstance(each, np.memmap) for each in (*operands, out)):
+            footprint = replace(footprint, scratch_share=1 / 3)  # for the pages of the map that are in hand
         if kind == "precise":
             footprint = replace(footprint, scratch_share=1 / 2, min_scratch_bytes=_PRECISE_SCRATCH_BYTES)
         if is_planning:
@@ -207,6 +210,14 @@ def fit_to_memory(
         return entry.schedule(footprint, most), most
     except MemoryLimitError as error:
         raise MemoryLimitError(f"{error}; {format_bytes(room)} of memory is free") from None
+
+
+def can_record(job: Job) -> bool:
+    """Whether there is room for what autograd keeps: every intermediate of every slice, and packed copies."""
+    schedule = job.schedule
+    values = range(schedule.tree.inputs, len(schedule.sizes) - 1)
+    kept = 2 * job.work.itemsize * sum(schedule.sizes[value] * schedule.runs(value) for value in values)
+    return kept <= UNCHECKED_BYTES or kept <= _free_bytes(job.device, kept) * 3 // 4
 
 
 def _free_bytes(device: torch.device, wanted_bytes: int) -> int:

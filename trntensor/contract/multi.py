@@ -11,6 +11,7 @@ from torch.overrides import has_torch_function
 
 from trntensor.contract.arguments import Options, split_arguments
 from trntensor.contract.call import Call, deliver, perform, prepare
+from trntensor.contract.compiled import is_symbolic
 from trntensor.contract.einsum import einsum
 from trntensor.contract.job import UNCHECKED_BYTES, Job, bind, is_transformed, needs_gradient
 from trntensor.contract.run import cast, exact_dtypes, executor_for
@@ -42,7 +43,8 @@ def multi_einsum(*contractions: Sequence[Any], dtype: Any = None, **options: Any
                 f"multi_einsum takes tuples (subscripts, *operands), but argument {number} is "
                 f"{type(contraction).__name__}"
             )
-    if torch.compiler.is_dynamo_compiling() or any(map(has_torch_function, contractions)):
+    is_traced = torch.compiler.is_dynamo_compiling() or any(is_symbolic(each[1:]) for each in contractions)
+    if is_traced or options.get("distributed") or any(map(has_torch_function, contractions)):
         return [einsum(*contraction, dtype=dtype, **options) for contraction in contractions]
     shared = Options.read(**options)
     calls = []

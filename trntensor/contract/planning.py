@@ -11,8 +11,9 @@ from torch import Tensor
 
 from trntensor.contract.arguments import Options, shape_of, split_arguments
 from trntensor.contract.arrays import numpy_schedule
-from trntensor.contract.call import Call, perform, prepare
+from trntensor.contract.call import Call, prepare
 from trntensor.contract.dtypes import dtype_of
+from trntensor.contract.einsum import einsum
 from trntensor.contract.explain import StepReport, describe, report_steps, strategy_of, transposes
 from trntensor.contract.job import Job, bind
 from trntensor.errors import EinsumError
@@ -23,6 +24,7 @@ from trntensor.plan.network import to_positions
 from trntensor.plan.parse import Subscripts, quote
 from trntensor.plan.records import Shape, Step
 from trntensor.plan.schedule import Schedule
+from trntensor.runtime.distributed import refusing_together
 from trntensor.runtime.operands import NUMPY_DTYPES, read_dtype
 
 __all__ = ["ContractionPlan", "clear_plan_cache", "estimate_flops", "plan_cache_info", "plan_contraction"]
@@ -51,8 +53,7 @@ class ContractionPlan:
     report: tuple[StepReport, ...]
     _schedule: Schedule = field(kw_only=True)
     _spoken: Subscripts = field(kw_only=True)
-    _options: Options = field(kw_only=True)
-    _defaults: tuple[tuple[str, Any], ...] = field(kw_only=True)
+    _keywords: tuple[tuple[str, Any], ...] = field(kw_only=True)
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -91,12 +92,15 @@ class ContractionPlan:
 
     def __call__(self, *operands: Any, alpha: Any = 1, beta: Any = 0, out: Any = None) -> Any:
         """Run the plan, as `einsum` would with the options that it was made with."""
+        if len(operands) == 1 < len(self.shapes) and isinstance(operands[0], (list, tuple)):
+            operands = tuple(operands[0])
         shapes = tuple(map(shape_of, operands))
         if shapes != self.shapes:
-            raise EinsumError(f"{quote(self._spoken)}: the plan is for shapes {self.shapes}, not {shapes}")
-        return perform(
-            prepare(self._spoken, operands, self._options, alpha, beta, out, **dict(self._defaults))
-        )
+            with refusing_together(dict(self._keywords)["distributed"]):
+                raise EinsumError(
+                    f"{quote(self._spoken)}: the plan is for shapes {self.shapes}, not {shapes}"
+                )
+        return einsum(self._spoken, *operands, alpha=alpha, beta=beta, out=out, **dict(self._keywords))
 
     def as_dict(self) -> dict[str, Any]:
         """The plan as plain data, fit for JSON."""
@@ -128,6 +132,10 @@ def plan_contraction(
     Any operand may be given as its shape, a tuple of ints, and is then taken to be of `dtype` or float32.
     The other options are einsum's: precision, optimize, memory_limit, unroll, checkpoint and distributed.
     """
+    if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace the planner
+        return torch.compiler.disable(plan_contraction)(
+            *args, dtype=dtype, order=order, casting=casting, **options
+        )
     subscripts, given = split_arguments(args)
     stand_in = _stand_in_maker(given, dtype)
     operands = [
@@ -173,8 +181,7 @@ def _plan(
         report,
         _schedule=schedule,
         _spoken=subscripts,
-        _options=call.options,
-        _defaults=defaults,
+        _keywords=(*call.options.keywords().items(), *defaults),
     )
 
 

@@ -69,7 +69,7 @@ def run_job(
 ) -> Any:
     """Return a new tensor, or `out` once it has been updated. `out` overlaps no operand.
 
-    The host writes a new tensor in `order`, "C" or "F", straight away. Other executors take no notice of it.
+    A new tensor is written in `order`, "C" or "F", straight away if it is on the host or comes in slices.
     """
     if out is None and order is not None and job.kind == "host":
         shape = job.entry.equation.shape(job.entry.equation.output)
@@ -80,7 +80,7 @@ def run_job(
         alpha, beta = (_wrapped(factor, job.work) for factor in (alpha, beta))
     try:
         with exact_dtypes(job.device), ceiling(job.limit_bytes), Scratch() as scratch:
-            return _Run(job, operands, alpha, beta, out, uploads, scratch).result()
+            return _Run(job, operands, alpha, beta, out, uploads, scratch, order).result()
     except KeyboardInterrupt:
         release_workspace()
         raise
@@ -101,7 +101,9 @@ class _Run:
         out: Any,
         uploads: Uploads | None,
         scratch: Scratch,
+        order: str | None,
     ) -> None:
+        self.order = order
         self.job, self.schedule, self.scratch = job, job.schedule, scratch
         self.alpha, self.beta, self.out = alpha, beta, out
         self.operands = [as_tensor(each) if is_direct(each, job.work) else each for each in operands]
@@ -115,7 +117,9 @@ class _Run:
             # Labels need not print alike on every rank.
             equation = plan[0].inputs, plan[0].output, plan[0].extents
             options = job.dtype, job.work, job.options.precision, alpha, beta, self._writes_in_place()
-            self.team = join(job.options.distributed, (equation, *plan[1:], options))
+            dtypes = tuple(dtype_of(each) for each in (*operands, out) if each is not None)
+            fingerprint = equation, dtypes, job.gradients, options, *plan[1:]
+            self.team = join(job.options.distributed, fingerprint)
 
     def result(self) -> Any:
         schedule = self.schedule
@@ -264,10 +268,17 @@ class _Run:
         return cast(job, as_tensor(operand))
 
     def _write(self, cut: Where | None, block: Tensor) -> None:
-        block = block if block.dtype == self.job.dtype else block.to(self.job.dtype)
+        is_cast_by_copy = (
+            self.on_host and isinstance(self.target, Tensor) and self.target.dtype == self.job.dtype
+        )
+        if block.dtype != self.job.dtype and not is_cast_by_copy:
+            block = block.to(self.job.dtype)
         if self.target is None and cut is None:
             self.target = block
             return
-        if self.target is None:
+        if self.target is None and self.order == "F" and not is_resident(block):
+            shape = self._shape(None)
+            self.target = block.new_empty_strided(shape, contiguous_strides(shape[::-1])[::-1])
+        elif self.target is None:
             self.target = block.new_empty(self._shape(None))
         write_block(self.target, cut or (), block)

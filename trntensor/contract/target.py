@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,13 @@ def check_out(out: Any, shape: Shape, operands: Sequence[Any]) -> None:
         strides = getattr(out, "strides", ())
     if 0 not in shape and any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=False)):
         raise EinsumError("out is broadcast, so that several of its elements share one place in memory")
+    if 0 not in shape and strides:
+        each = 1 if isinstance(out, Tensor) else out.itemsize
+        reach = sum(abs(stride) * (size - 1) for stride, size in zip(strides, shape, strict=True))
+        if reach + each < prod(shape) * each:
+            raise EinsumError(
+                "out overlaps itself, so that several of its elements share one place in memory"
+            )
 
 
 def may_overlap(out: Any, operand: Any) -> bool:

@@ -35,6 +35,8 @@ Optimize = str | tuple[tuple[int, ...], ...] | Optimiser
 
 def read_optimize(value: Any) -> Optimize:
     """Return `optimize` in a form that can be hashed."""
+    if getattr(value, "dtype", None) == "bool" and not value.shape:  # NumPy's
+        value = bool(value)
     if value is True:
         return "auto"
     if value is False or value is None:

@@ -3,7 +3,9 @@
 import hashlib
 import heapq
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -12,10 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trntensor.errors import EinsumError
+from trntensor.errors import BackendError, EinsumError
 from trntensor.nki.device import is_resident
 
 _WIDE = (torch.float64, torch.complex128, torch.int64)
+
+_has_joined = ContextVar("trntensor_has_joined", default=False)
 
 
 @dataclass(frozen=True)
@@ -116,8 +120,12 @@ def join(distributed: object, fingerprint: object) -> Team:
     """Return the team once its ranks have shown the same `fingerprint`, by its repr. If not, all raise."""
     team = find_team(distributed)
     if team.size > 1:
-        digest = hashlib.sha256(repr(fingerprint).encode()).digest()
-        digests = team.gather(torch.tensor(list(digest[:16]), dtype=torch.int32, device="cpu"))
+        digests = _compare(team, fingerprint)
+        refused = _digest(None)
+        if others := [rank for rank in range(team.size) if torch.equal(digests[rank], refused)]:
+            raise EinsumError(
+                f"the ranks do not hold the same plan: rank(s) {others} refused the call, and say why there"
+            )
         if others := [rank for rank in range(team.size) if not torch.equal(digests[rank], digests[0])]:
             raise EinsumError(
                 f"the ranks do not hold the same plan: rank(s) {others} differ from rank 0. "
@@ -125,6 +133,36 @@ def join(distributed: object, fingerprint: object) -> Team:
                 f"{repr(fingerprint)[:400]}"
             )
     return team
+
+
+@contextmanager
+def refusing_together(distributed: object) -> Iterator[None]:
+    """If the block refuses a call before its `join`, tell the other ranks.
+
+    They would otherwise wait there, and take this rank's next call for the one that it refused.
+    """
+    team, token = find_team(distributed), _has_joined.set(False)
+    try:
+        yield
+    except (EinsumError, BackendError):
+        if team.size > 1 and not _has_joined.get():
+            _compare(team, None)
+        raise
+    finally:
+        has_joined = _has_joined.get()
+        _has_joined.reset(token)
+        if has_joined:  # for a block around this one
+            _has_joined.set(True)
+
+
+def _compare(team: Team, fingerprint: object) -> Tensor:
+    _has_joined.set(True)
+    return team.gather(_digest(fingerprint))
+
+
+def _digest(fingerprint: object) -> Tensor:
+    digest = hashlib.sha256(repr(fingerprint).encode()).digest()
+    return torch.tensor(list(digest[:16]), dtype=torch.int32, device="cpu")
 
 
 class _Total(torch.autograd.Function):

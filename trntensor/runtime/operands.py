@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 from trntensor.errors import CastingError
-from trntensor.runtime.workspace import HUGE_PAGE, new_result
+from trntensor.runtime.workspace import HUGE_PAGE, Scratch, new_result
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 TORCH_DTYPES: dict[np.dtype, torch.dtype] = {np.dtype(name): getattr(torch, name) for name in _NAMES.split()}
@@ -101,8 +101,13 @@ def read_block(operand: Any, slices: Sequence[slice], into: Tensor | None = None
     """Return `operand[slices]` as a tensor: `into` if that is given, and otherwise a view where possible."""
     slices = tuple(slices)
     if not is_stored(operand):
-        block = as_tensor(operand[(*slices, ...)])
-        return block if into is None else into.copy_(block)
+        block = operand[(*slices, ...)]
+        if into is None:
+            return as_tensor(block)
+        if isinstance(block, np.ndarray) and not is_shareable(block) and _shows_as_array(into):
+            into.numpy()[...] = block  # `as_tensor` would make a second copy
+            return into
+        return into.copy_(as_tensor(block))
     dtype = torch_dtype(operand)
     if into is None:
         cuts = zip(operand.shape, slices, strict=False)
@@ -111,14 +116,26 @@ def read_block(operand: Any, slices: Sequence[slice], into: Tensor | None = None
     if into.numel() == 0:
         return into
     is_map = isinstance(operand, np.memmap)
-    if into.is_cpu and is_map and into.dtype in NUMPY_DTYPES:
+    if is_map and _shows_as_array(into):
         for mapped, held in _windows(operand[(*slices, ...)], into.numpy()):
             held[...] = mapped
     elif into.is_cpu and into.dtype == dtype and into.is_contiguous():
         operand.read_direct(into.numpy(), slices or None)
     else:
-        into.copy_(read_block(operand, slices))
+        with Scratch() as scratch:  # malloc would hold on to a freed block for each slice
+            into.copy_(read_block(operand, slices, scratch.empty(into.shape, dtype)))
     return into
+
+
+def read_array(operand: Any, slices: Sequence[slice], dtype: np.dtype) -> np.ndarray:
+    """Return `operand[slices]` as an array of any of NumPy's dtypes: a view where possible."""
+    block = operand[(*slices, ...)]
+    if not is_stored(block):
+        return np.asarray(block, dtype)
+    array = np.empty(block.shape, dtype)
+    for mapped, held in _windows(block, array):
+        held[...] = mapped
+    return array
 
 
 def write_block(target: Any, slices: Sequence[slice], block: Tensor) -> None:
@@ -128,12 +145,21 @@ def write_block(target: Any, slices: Sequence[slice], block: Tensor) -> None:
         target[where].copy_(block)
         return
     block = block.detach().cpu()
-    array = (block if block.dtype in NUMPY_DTYPES else block.float()).numpy(force=True)
+    write_array(target, slices, (block if block.dtype in NUMPY_DTYPES else block.float()).numpy(force=True))
+
+
+def write_array(target: Any, slices: Sequence[slice], array: np.ndarray) -> None:
+    """Set `target[slices] = array` in an array or a stored operand."""
+    where: Any = (*slices, ...)
     if isinstance(target, np.memmap) and is_stored(target):
         for mapped, held in _windows(target[where], array):
             mapped[...] = held
     elif array.size:
         target[where] = array
+
+
+def _shows_as_array(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in NUMPY_DTYPES
 
 
 def _mapping(array: np.ndarray) -> mmap.mmap | None:
@@ -147,7 +173,7 @@ def _windows(mapped: Any, held: np.ndarray) -> Iterator[tuple[np.ndarray, np.nda
     """Pair up pieces of a memory map and an array, and drop each piece's pages once it has been used."""
     mapping = _mapping(mapped)
     # A copy-on-write map keeps its changes in those pages alone.
-    if mapping is None or mapped.mode == "c" or not hasattr(mmap, "MADV_DONTNEED"):
+    if mapping is None or mapped.size == 0 or mapped.mode == "c" or not hasattr(mmap, "MADV_DONTNEED"):
         yield mapped, held
         return
     origin = np.frombuffer(mapping, np.uint8).ctypes.data

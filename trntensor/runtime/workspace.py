@@ -21,6 +21,7 @@ from trntensor.runtime.free_memory import free_bytes
 HUGE_PAGE = 2**21
 MAX_IDLE_BYTES = 2**30  # beyond this, the chunks unused for longest go back to the OS
 _MIN_POOLED_BYTES = 2**17  # malloc reuses smaller blocks by itself
+_MIN_CHECKED_BYTES = 2**25  # a smaller result does not ask how much memory is free
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
 _ceiling: ContextVar[int | None] = ContextVar("trntensor_workspace_ceiling", default=None)
@@ -67,6 +68,7 @@ class _Pool:
             else:
                 if (ceiling := _ceiling.get()) is not None:
                     self._trim(ceiling - self.held_bytes - size_bytes)
+                self.make_room(size_bytes)
                 chunk = _Chunk(size_bytes)
             chunk.lent_bytes = nbytes
             self.held_bytes += size_bytes
@@ -81,6 +83,11 @@ class _Pool:
             if chunk.size_bytes <= MAX_IDLE_BYTES:
                 self.idle.append(chunk)
                 self._trim(MAX_IDLE_BYTES)
+
+    def make_room(self, wanted_bytes: int) -> None:
+        """Idle chunks count as free memory, so they must go when it is short. The caller holds the lock."""
+        if self.idle and free_bytes(wanted_bytes) < 2 * (wanted_bytes + HUGE_PAGE):
+            self.idle.clear()
 
     def _trim(self, idle_bytes: int) -> None:
         while self.idle and self.idle_bytes > idle_bytes:
@@ -152,6 +159,9 @@ def ceiling(limit_bytes: int | None) -> Iterator[None]:
 
 def new_result(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Return an uninitialised CPU tensor that torch owns, like any other, on huge pages if it is large."""
+    if _pool.idle and (nbytes := prod(shape) * dtype.itemsize) >= _MIN_CHECKED_BYTES:
+        with _pool.lock:
+            _pool.make_room(nbytes)
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if _HAS_HUGE_PAGES and tensor.nbytes >= 2 * HUGE_PAGE:
         start = tensor.data_ptr()
@@ -168,6 +178,7 @@ if _HAS_HUGE_PAGES:
 def available_bytes(wanted_bytes: int | None = None) -> int:
     """The memory that a call may still take: what is free, and what the pool holds idle."""
     with _pool.lock:
+        _pool.make_room(wanted_bytes or 0)
         idle_bytes = _pool.idle_bytes
     return free_bytes(wanted_bytes) + idle_bytes
 
