@@ -9,7 +9,7 @@ demo: $(VENV)/.has-chem
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -q -m slow

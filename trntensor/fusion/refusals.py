@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 from types import FrameType
 
-_LIBRARIES = ("torch", "numpy", "trntensor")
+# What these keep, such as caches of paths and of parsed patterns, grows with use and changes no result.
+_LIBRARIES = ("torch", "numpy", "trntensor", "opt_einsum", "cotengra", "einops", "scipy")
 _RECORDS = ("trntensor.fusion.captured", "_record")  # the frame beneath a function being recorded
 
 
@@ -28,7 +29,7 @@ class Reshaped(Exception):
 
 
 def is_library(module: str | None) -> bool:
-    """Whether a module is torch's, NumPy's, Python's or ours, and so holds none of the user's state."""
+    """Whether a module is Python's, ours or a numerical library's, and so holds none of the user's state."""
     package = (module or "").partition(".")[0]
     return package in _LIBRARIES or package in sys.stdlib_module_names
 
