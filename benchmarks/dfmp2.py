@@ -59,7 +59,7 @@ def run(quick: bool) -> str:
     b = trntensor.ao_to_mo_transform(packed, c_occ, c_vir)
     np.testing.assert_allclose(b.reshape(eris.ovL.shape), eris.ovL, rtol=0, atol=1e-11)
     b32 = b.astype(np.float32)
-    edge = 64 if quick else 3072
+    edge = 64 if quick else 4096  # as long a run as the energy: the best of short runs is luckier
     left, right, product = (torch.randn(edge, edge, dtype=torch.float64) for _ in range(3))
     energies = {}
     seconds = interleave(
@@ -71,7 +71,7 @@ def run(quick: bool) -> str:
             "transform": lambda: trntensor.ao_to_mo_transform(packed, c_occ, c_vir),
             "peer transform": lambda: dfmp2._init_mp_df_eris(mp.with_df, c_occ, c_vir, mp.max_memory),
         },
-        rounds=1 if quick else 4,
+        rounds=1 if quick else 6,
     )
     errors = {name: abs(float(energies[name]) - float(energies["peer"])) for name in ("f64", "f32")}
     if not (errors["f64"] < 1e-10 and errors["f32"] < 1e-5):

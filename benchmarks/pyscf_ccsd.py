@@ -37,7 +37,7 @@ def run(quick: bool) -> str:
                 finished = solver().run()
             solved[name] = finished.e_corr, finished.converged, finished.nmo, finished.cycles
 
-        seconds = interleave({name: partial(solve, name) for name in settings}, rounds=1)
+        seconds = interleave({name: partial(solve, name) for name in settings}, rounds=1 if quick else 2)
         energy, _, orbitals, cycles = solved["patched"]
         if not all(converged and abs(other - energy) < 1e-9 for other, converged, *_ in solved.values()):
             raise AssertionError(f"the {method} energies differ, or did not converge: {solved}")
@@ -45,7 +45,7 @@ def run(quick: bool) -> str:
         name = f"{method}, {molecule}, {orbitals} orbitals, {cycles} iterations"
         rows.append((name, f"{seconds['patched']:.1f} s", *ratios, "1.3x"))
     method = (
-        f"One run each to PySCF's default convergence, the integral transform included, in {basis} on "
+        f"The better of two runs to PySCF's default convergence, with the integral transform, in {basis} on "
         f"{torch.get_num_threads()} threads. GCCSD counts spin orbitals. The energies agree to 1e-9 hartree."
     )
     return (

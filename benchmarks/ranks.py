@@ -34,7 +34,7 @@ def rank_main(quick: bool) -> None:
     best: dict[str, list[float]] = {}
     for name, call in work(quick).items():
         seconds = best[name] = [float("inf")] * 2
-        for _ in range(3):
+        for _ in range(1 if quick else 7):
             results = []
             for together in (False, True):
                 dist.barrier()
@@ -66,7 +66,7 @@ def run(quick: bool) -> str:
         for name, (one, two) in json.loads(printed.stdout).items()
     ]
     header = ("Work", "One rank, s", "Two ranks, s", "Speed-up", "Target")
-    return "Single-threaded ranks in float64, with gloo on loopback, best of 3.\n\n" + table(header, rows)
+    return "Single-threaded ranks in float64, with gloo on loopback, best of 7.\n\n" + table(header, rows)
 
 
 if __name__ == "__main__":

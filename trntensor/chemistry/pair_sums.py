@@ -33,7 +33,8 @@ from trntensor.runtime.choice import Choice, Work, choose_fused
 from trntensor.runtime.distributed import Team
 from trntensor.runtime.workspace import Scratch, ceiling
 
-_TASKS_PER_RANK = 12  # enough for the dearest-first deal to leave ranks within a few percent of each other
+_TASKS_PER_RANK = (2, 3, 4, 6, 8, 16)
+_IMBALANCE = 1.02  # of the busiest rank over the mean
 
 
 def pair_sums(call: Call, team: Team, first: Orbitals, second: Orbitals | None = None) -> Tensor:
@@ -96,7 +97,14 @@ def _deal(pairs: Pairs, team: Team) -> list[Pairs]:
     """This rank's pairs. They depend on the shapes alone, as ranks may have different amounts of memory."""
     if team.size == 1:
         return [pairs]
-    tasks = list(pairs.split(max(1, isqrt(pairs.count // (_TASKS_PER_RANK * team.size)))))
+    # Large tasks make quicker GEMMs, so take the largest that still share out evenly.
+    for each in _TASKS_PER_RANK:
+        tasks = list(pairs.split(max(1, isqrt(pairs.count // (each * team.size)))))
+        loads = [0] * team.size
+        for task, owner in zip(tasks, team.deal([task.count for task in tasks]), strict=True):
+            loads[owner] += task.count
+        if max(loads) * team.size <= _IMBALANCE * pairs.count:
+            break
     return [tasks[task] for task in team.share([task.count for task in tasks])]
 
 
