@@ -62,12 +62,17 @@ def run(quick: bool) -> str:
     edge = 64 if quick else 4096  # as long a run as the energy: the best of short runs is luckier
     left, right, product = (torch.randn(edge, edge, dtype=torch.float64) for _ in range(3))
     energies = {}
-    seconds = interleave(
+    contenders = {
+        "gemm": lambda: torch.mm(left, right, out=product),
+        "f64": lambda: energies.update(f64=trntensor.mp2_energy(b, *eps)),
+        "f32": lambda: energies.update(f32=trntensor.mp2_energy(b32, *eps)),
+        "peer": lambda: energies.update(peer=dfmp2.kernel(mp, eris=eris, with_t2=False)[0]),
+    }
+    rounds = [interleave(contenders, rounds=1) for _ in range(1 if quick else 9)]
+    seconds = {name: min(each[name] for each in rounds) for name in contenders}
+    # Apart from the energies, so that neither transform always finds the integrals cold.
+    seconds |= interleave(
         {
-            "gemm": lambda: torch.mm(left, right, out=product),
-            "f64": lambda: energies.update(f64=trntensor.mp2_energy(b, *eps)),
-            "f32": lambda: energies.update(f32=trntensor.mp2_energy(b32, *eps)),
-            "peer": lambda: energies.update(peer=dfmp2.kernel(mp, eris=eris, with_t2=False)[0]),
             "transform": lambda: trntensor.ao_to_mo_transform(packed, c_occ, c_vir),
             "peer transform": lambda: dfmp2._init_mp_df_eris(mp.with_df, c_occ, c_vir, mp.max_memory),
         },
@@ -78,7 +83,9 @@ def run(quick: bool) -> str:
         raise AssertionError(f"the energies differ from PySCF's: {energies}")
 
     nocc, nvir, naux = b.shape
-    rate, gemm_rate = nocc * (nocc + 1) * nvir**2 * naux / seconds["f64"], 2 * edge**3 / seconds["gemm"]
+    # The machine's speed drifts by more than the margin here, so each round is compared within itself.
+    work = nocc * (nocc + 1) * nvir**2 * naux / (2 * edge**3)
+    shares = [work * each["gemm"] / each["f64"] for each in rounds]
     extra = extra_bytes(*b.shape) if quick else int(in_fresh_process(__spec__.name, *map(str, b.shape)))
 
     def against(ours: str, peer: str) -> str:
@@ -87,7 +94,7 @@ def run(quick: bool) -> str:
     rows = [
         (
             "float64 energy, share of torch's GEMM rate",
-            f"{rate / gemm_rate:.0%} ({rate / 1e9:.0f} of {gemm_rate / 1e9:.0f} GFLOP/s)",
+            f"{np.median(shares):.0%} (median of rounds; {min(shares):.0%} to {max(shares):.0%})",
             "85% or more",
         ),
         ("float64 energy, speed over PySCF's", against("f64", "peer"), "1.5x"),
