@@ -40,10 +40,9 @@ def check(rank, path):
     pair_engines.reduce_on_host = lambda t, *rest: (
         computed.append(t.shape[0] * t.shape[2]) or reduce(t, *rest)
     )
-    mp2_energy(*energy_inputs(24, 2, 2), distributed=True)
-    assert 100 <= sum(computed) <= 110, (
-        computed
-    )  # a third of 300 pairs, and the diagonal tiles' mirror images
+    # With this many virtual orbitals, no diagonal tile computes its pairs' mirror images.
+    mp2_energy(*energy_inputs(24, 100, 2), distributed=True)
+    assert 96 <= sum(computed) <= 102, computed  # a third of 300 pairs
 
     with pytest.raises(EinsumError, match="same plan"):
         mp2_energy(*energy_inputs(2 + (rank == 1), 3, 4), distributed=True)
