@@ -146,5 +146,8 @@ def test_a_repeated_update_checks_out_again(kind, size):
         einsum(
             "ij,jk", kind(a), kind(a), out=kind(np.lib.stride_tricks.as_strided(a[0].copy(), a.shape, (0, 8)))
         )
+    folded = np.lib.stride_tricks.as_strided(np.zeros(2 * size), a.shape, (8, 8))
+    with pytest.raises(EinsumError, match="overlaps itself"):
+        einsum("ij,jk", kind(a), kind(a), out=kind(folded))
     with pytest.raises(EinsumError, match="not given"):
         einsum("ij,jk", kind(a), kind(a), alpha=2, beta=1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trntensor.contract.call import Call
 from trntensor.contract.dtypes import is_inexact
 from trntensor.contract.job import UNCHECKED_BYTES, Job, bind, is_direct, is_transformed, needs_gradient
-from trntensor.contract.target import may_overlap
+from trntensor.contract.target import may_overlap, self_overlap
 from trntensor.runtime.functional import bind_program
 from trntensor.runtime.host import HostExecutor, is_small
 from trntensor.runtime.operands import NUMPY_DTYPES, as_tensor
@@ -76,7 +76,7 @@ def updating_shortcut(call: Call) -> Function | None:
         if not is_direct(out, dtype) or not (gives_tensor or out.flags.writeable):
             return None
         target = as_tensor(out)
-        if 0 in target.stride() or any(may_overlap(target, tensor) for tensor in tensors):
+        if self_overlap(target) or any(may_overlap(target, tensor) for tensor in tensors):
             return None
         run(tensors, alpha, beta, target)
         return out

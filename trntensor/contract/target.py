@@ -25,7 +25,6 @@ def check_out(out: Any, shape: Shape, operands: Sequence[Any]) -> None:
             raise EinsumError(f"out must be a dense tensor, not {out.layout}")
         if out.requires_grad and out.is_leaf and torch.is_grad_enabled():
             raise EinsumError("out is a leaf that requires a gradient, and so cannot be written in place")
-        strides = out.stride()
     else:
         if out.dtype.kind not in "biufcO":
             raise CastingError(f"out has dtype {out.dtype}, which is not numeric")
@@ -33,16 +32,21 @@ def check_out(out: Any, shape: Shape, operands: Sequence[Any]) -> None:
             raise EinsumError("out is read-only")
         if torch.is_grad_enabled() and any(getattr(operand, "requires_grad", False) for operand in operands):
             raise EinsumError("an operand requires a gradient, which an array as out= would lose: detach it")
-        strides = getattr(out, "strides", ())
-    if 0 not in shape and any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=False)):
-        raise EinsumError("out is broadcast, so that several of its elements share one place in memory")
-    if 0 not in shape and strides:
-        each = 1 if isinstance(out, Tensor) else out.itemsize
-        reach = sum(abs(stride) * (size - 1) for stride, size in zip(strides, shape, strict=True))
-        if reach + each < prod(shape) * each:
-            raise EinsumError(
-                "out overlaps itself, so that several of its elements share one place in memory"
-            )
+    if fault := self_overlap(out):
+        raise EinsumError(f"out {fault}, so that several of its elements share one place in memory")
+
+
+def self_overlap(out: Any) -> str | None:
+    """Say how elements of `out` share memory, if its strides show that they do."""
+    shape = tuple(out.shape)
+    strides = out.stride() if isinstance(out, Tensor) else getattr(out, "strides", ())
+    if 0 in shape or not strides:
+        return None
+    if any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=True)):
+        return "is broadcast"
+    each = 1 if isinstance(out, Tensor) else out.itemsize
+    reach = sum(abs(stride) * (size - 1) for stride, size in zip(strides, shape, strict=True))
+    return "overlaps itself" if reach + each < prod(shape) * each else None
 
 
 def may_overlap(out: Any, operand: Any) -> bool:
