@@ -48,14 +48,6 @@ class Team:
         """Return this rank's tasks, in order."""
         return [task for task, owner in enumerate(self.deal(costs)) if owner == self.rank]
 
-    def total(self, tensor: Tensor) -> Tensor:
-        """Return the sum over ranks. Every rank then computes the same loss, so the gradient just passes."""
-        return tensor if self.size == 1 else _Total.apply(tensor, self)
-
-    def shared(self, tensor: Tensor) -> Tensor:
-        """Mark an input of which each rank uses a part, so that its gradient is summed over ranks."""
-        return tensor if self.size == 1 or not tensor.requires_grad else _Shared.apply(tensor, self)
-
     def add_up(self, tensor: Tensor) -> Tensor:
         """Replace a tensor by its sum over ranks, in place and outside autograd."""
         if self.size == 1 or tensor.numel() == 0:
@@ -163,25 +155,3 @@ def _compare(team: Team, fingerprint: object) -> Tensor:
 def _digest(fingerprint: object) -> Tensor:
     digest = hashlib.sha256(repr(fingerprint).encode()).digest()
     return torch.tensor(list(digest[:16]), dtype=torch.int32, device="cpu")
-
-
-class _Total(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, team: Team) -> Tensor:
-        ctx.team = team
-        return team.add_up(tensor.clone(memory_format=torch.contiguous_format))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.team.shared(grad), None
-
-
-class _Shared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, team: Team) -> Tensor:
-        ctx.team = team
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.team.total(grad), None
