@@ -17,6 +17,7 @@ from trntensor.nki.backend import KERNEL_BACKENDS, get_backend, use_backend
 from trntensor.nki.device import Device, device_for, home_of
 from trntensor.nki.launch import KERNEL_DTYPES, WIDE_DTYPES, dtype_name, unwrapped, wide_error
 from trntensor.plan.limits import parse_bytes
+from trntensor.plan.records import PRECISIONS
 from trntensor.runtime.choice import Choice
 from trntensor.runtime.operands import (
     NUMPY_DTYPES,
@@ -37,7 +38,6 @@ Operand = Any
 Route = Literal["host", "kernel", "torch", "dd"]
 
 _EINSUM_BYTES = 2**14  # einsum can slice any of these products into this much
-_PRECISIONS = ("fast", "kahan", "dd")
 _DTYPES = (*KERNEL_DTYPES, torch.complex64, *WIDE_DTYPES)
 
 
@@ -160,7 +160,7 @@ def start_call(
     memory_limit: object,
 ) -> Call:
     """Check the options. `natural_dtype` is that of the operands, which a `dtype` overrides."""
-    if not isinstance(precision, str) or precision not in _PRECISIONS:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
         raise EinsumError(f"{name}: precision must be 'fast', 'kahan' or 'dd', not {precision!r}")
     chosen = natural_dtype if dtype is None else read_dtype(dtype)
     if not isinstance(chosen, torch.dtype) or chosen not in _DTYPES:

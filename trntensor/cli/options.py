@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from trntensor.errors import EinsumError
 from trntensor.nki.backend import BACKENDS, KERNEL_BACKENDS, get_backend, use_backend
 from trntensor.plan.limits import parse_bytes
+from trntensor.plan.records import PRECISIONS
 
 _DTYPE_NAMES = {"f64": "float64", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _DTYPE_NAMES |= {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
@@ -27,7 +28,7 @@ def add_execution_options(parser: argparse.ArgumentParser, dtypes: tuple[str, ..
     group.add_argument(
         "--precision",
         type=str.lower,
-        choices=("fast", "kahan", "dd"),
+        choices=PRECISIONS,
         default="fast",
         help="fast computes in the dtype, kahan in float64 on the host, dd in double words (default: fast)",
     )

@@ -15,11 +15,9 @@ from trntensor.plan.cuts import Unroll, read_unroll
 from trntensor.plan.limits import parse_bytes
 from trntensor.plan.parse import Derived, Subscripts, Term, Terms, parse, quote
 from trntensor.plan.paths import Optimize, read_optimize
-from trntensor.plan.records import Shape
+from trntensor.plan.records import PRECISIONS, Shape
 from trntensor.runtime.distributed import find_team
 from trntensor.runtime.operands import is_stored
-
-PRECISIONS = ("fast", "kahan", "dd")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trntensor.errors import CastingError, EinsumError
+from trntensor.nki.launch import dtype_name
 from trntensor.plan.records import Equation
 from trntensor.runtime.operands import NUMPY_DTYPES, TORCH_DTYPES, torch_dtype
 
@@ -61,9 +62,11 @@ def result_dtype(
 
     if asked is not None:
         if _kind(scaled) == "c" and _kind(asked) not in "cO":
-            raise CastingError(f"dtype={_name(asked)} would drop the imaginary part of {_name(scaled)}")
+            raise CastingError(
+                f"dtype={dtype_name(asked)} would drop the imaginary part of {dtype_name(scaled)}"
+            )
         if _kind(asked) in "biu" and any(isinstance(factor, float) for factor in factors):
-            raise CastingError(f"dtype={_name(asked)} cannot hold a result scaled by a fraction")
+            raise CastingError(f"dtype={dtype_name(asked)} cannot hold a result scaled by a fraction")
         dtype = asked
     elif out is not None:
         dtype = _promote(scaled, dtype_of(out), as_torch)
@@ -76,8 +79,8 @@ def result_dtype(
     for number, operand in enumerate(operands if casting else ()):
         if not (as_torch and weak[number]) and not _can_cast(dtype_of(operand), dtype, casting, as_torch):
             raise CastingError(
-                f"operand {number} cannot be cast from {_name(dtype_of(operand))} to {_name(dtype)} under "
-                f"casting={casting!r}"
+                f"operand {number} cannot be cast from {dtype_name(dtype_of(operand))} to "
+                f"{dtype_name(dtype)} under casting={casting!r}"
             )
     if out is not None:
         _check_out(dtype, dtype_of(out), casting, as_torch)
@@ -85,7 +88,7 @@ def result_dtype(
         raise CastingError(f"torch has no dtype {dtype}")
     if isinstance(dtype, torch.dtype) and dtype not in NUMPY_DTYPES:
         if dtype != torch.bfloat16:
-            raise CastingError(f"there is no arithmetic in {_name(dtype)}: pass dtype= to widen it")
+            raise CastingError(f"there is no arithmetic in {dtype_name(dtype)}: pass dtype= to widen it")
         if not as_torch and out is None:
             raise CastingError("NumPy has no bfloat16: pass a tensor as an operand, or as out=")
     is_logical = dtype == torch.bool and not as_torch and not isinstance(out, Tensor)
@@ -94,11 +97,13 @@ def result_dtype(
 
 def _check_out(dtype: Dtype, held: Dtype, casting: str | None, as_torch: bool) -> None:
     if _kind(dtype) == "c" and _kind(held) not in "cO":
-        raise CastingError(f"out has dtype {_name(held)}, which would drop the imaginary part of the result")
+        raise CastingError(
+            f"out has dtype {dtype_name(held)}, which would drop the imaginary part of the result"
+        )
     if not _can_cast(dtype, held, casting, as_torch):
         raise CastingError(
-            f"out has dtype {_name(held)}, narrower than the result's {_name(dtype)}: to round, pass "
-            f"dtype={_name(held)} or a looser casting="
+            f"out has dtype {dtype_name(held)}, narrower than the result's {dtype_name(dtype)}: to "
+            f"round, pass dtype={dtype_name(held)} or a looser casting="
         )
 
 
@@ -189,7 +194,3 @@ def _as_numpy(dtype: Dtype) -> np.dtype:
 
 def _kind(dtype: Dtype) -> str:
     return "c" if isinstance(dtype, torch.dtype) and dtype.is_complex else _as_numpy(dtype).kind
-
-
-def _name(dtype: Dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -19,6 +19,7 @@ from trntensor.contract.job import Job, bind
 from trntensor.errors import EinsumError
 from trntensor.nki.backend import get_backend
 from trntensor.nki.device import is_resident
+from trntensor.nki.launch import dtype_name
 from trntensor.plan.cache import clear_plan_cache, plan_cache_info
 from trntensor.plan.network import to_positions
 from trntensor.plan.parse import Subscripts, quote
@@ -109,7 +110,7 @@ class ContractionPlan:
         return {
             **{name: getattr(self, name) for name in (*names.split(), "transA", "transB")},
             "shapes": [list(shape) for shape in self.shapes],
-            "dtype": str(self.dtype).removeprefix("torch."),
+            "dtype": dtype_name(self.dtype),
             "contraction_path": [list(pair) for pair in self.contraction_path],
             **{name: [str(label) for label in getattr(self, name)] for name in labels},
             "slices": {str(label): count for label, count in self.slices.items()},

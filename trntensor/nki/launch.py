@@ -139,7 +139,7 @@ def size_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 

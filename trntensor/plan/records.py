@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 Role = Literal["batch", "m", "n", "k"]
 
 CONTRACT = "contract"
+PRECISIONS = ("fast", "kahan", "dd")
 
 
 @dataclass(frozen=True)

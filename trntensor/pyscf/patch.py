@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from trntensor.errors import EinsumError
+from trntensor.plan.records import PRECISIONS
 from trntensor.pyscf.adapter import Results, contract
 from trntensor.pyscf.require import require_pyscf
 
@@ -47,7 +48,7 @@ def patch_einsum(*, precision: str = "fast") -> Iterator[EinsumStats]:
     overlap; when the last one ends, however it ends, everything is put back.
     """
     require_pyscf("patch_einsum")
-    if precision not in ("fast", "kahan", "dd"):
+    if precision not in PRECISIONS:
         raise EinsumError(f"patch_einsum: precision must be 'fast', 'kahan' or 'dd', not {precision!r}")
     block = _Block(precision, EinsumStats(), threading.get_ident(), contextvars.copy_context(), Results())
     try:
