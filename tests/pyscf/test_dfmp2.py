@@ -192,7 +192,6 @@ def test_references_that_mp2_would_get_wrong_are_refused_by_name():
     water, radical = mean_field("water_dz"), mean_field("oh_dz").mol
     moved = water.mol.set_geom_(water.mol.atom_coords() * 1.1, unit="Bohr", inplace=False)
     refusals = {
-        "ROHF": scf.ROHF(radical),
         "RKS is a Kohn-Sham": dft.RKS(water.mol),
         "UKS is a Kohn-Sham": dft.UKS(radical).density_fit(),
         "not GHF": scf.GHF(water.mol),

@@ -15,18 +15,25 @@ _MOST_COLUMNS = 512
 
 
 def density_blocks(
-    call: Call, first: Orbitals, second: Orbitals, direct: float, exchange: float
-) -> tuple[Tensor, Tensor]:
-    """Return what the pairs of `first` and `second` add to the occupied and virtual blocks of `first`'s spin.
+    call: Call,
+    first: Orbitals,
+    second: Orbitals,
+    direct: float,
+    exchange: float,
+    singles: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what the pairs of `first` and `second` add to the oo, vv and ov blocks of `first`'s spin.
 
-    With t = T / D and u = direct t[iajb] - exchange t[ibja], they are -t[iajb] conj(u[kajb]) and
-    conj(t[iajb]) u[icjb]. Every i and a must be at hand together, so blocks are cut from j and b.
+    With t = T / D and u = direct t[iajb] - exchange t[ibja], they are -t[iajb] conj(u[kajb]),
+    conj(t[iajb]) u[icjb] and, if `second` has singles, u[iajb] conj(singles[jb]). Every i and a must be at
+    hand together, so blocks are cut from j and b.
     """
     (nocc, nvir, naux), (nocc2, nvir2, _) = first.shape, second.shape
     wide, dtype = torch.promote_types(call.dtype, torch.float64), call.working_dtype
-    occupied, virtual = (torch.zeros(n, n, dtype=wide, device="cpu") for n in (nocc, nvir))
+    shapes = (nocc, nocc), (nvir, nvir), (nocc, nvir)
+    occupied, virtual, mixed = totals = [torch.zeros(shape, dtype=wide, device="cpu") for shape in shapes]
     if 0 in (*first.shape, *second.shape):
-        return occupied, virtual
+        return occupied, virtual, mixed
 
     def orbitals_per_read(columns: int) -> int:
         return max(1, min(nocc, nocc * columns // naux))
@@ -44,7 +51,7 @@ def density_blocks(
     reads = Domain.grid([nocc], [even_size(nocc, orbitals_per_read(columns))])
     is_whole = columns >= nvir2
 
-    def tile(block: Block) -> list[Tensor]:
+    def tile(block: Block) -> list[Tensor | None]:
         j, b = map(as_slice, block.ranges)
 
         def products(rows: Block) -> list[Tensor | None]:
@@ -58,13 +65,15 @@ def density_blocks(
         d = denominators(first.eps_occ, first.eps_vir, second.eps_occ[j], second.eps_vir[b])
         u = (direct * t - exchange * swapped if exchange else direct * t).div_(d)
         t.div_(d)
-        return [-call.contract("iajb,kajb->ik", t, u.conj()), call.contract("iajb,icjb->ac", t.conj(), u)]
+        return [
+            -call.contract("iajb,kajb->ik", t, u.conj()),
+            call.contract("iajb,icjb->ac", t.conj(), u),
+            None if singles is None else call.contract("iajb,jb->ia", u, singles[j, b].conj().to(dtype)),
+        ]
 
     domain = Domain.grid(
         (nocc2, nvir2), (even_size(nocc2, max(1, columns // nvir2)), even_size(nvir2, columns))
     )
     with call.arithmetic():
-        run_blocks(
-            domain, tile, [Scatter(total, (), True) for total in (occupied, virtual)], label="MP2 density"
-        )
-    return occupied, virtual
+        run_blocks(domain, tile, [Scatter(total, (), True) for total in totals], label="MP2 density")
+    return occupied, virtual, mixed

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from trntensor.chemistry.orbitals import check_energies
 from trntensor.errors import EinsumError
 from trntensor.pyscf.hamiltonian import APPROXIMATE_TOLERANCE, check_potential, coulomb_error, is_overridden
-from trntensor.pyscf.reference import Channel
+from trntensor.pyscf.reference import Channel, reference_name
+from trntensor.runtime.storage import as_tensor
 
 # In hartree. Localised or ROHF orbitals are off by 0.01 to 1, and an SCF's own by about its last gradient.
 _LEAST_TOLERANCE = 1e-3
@@ -17,30 +19,31 @@ _GRADIENTS_OF_TOLERANCE = 10
 _VIRTUAL_TOLERANCE = 1e-2
 
 
+def check_gap(channel: Channel) -> None:
+    """Refuse correlated orbitals among which an excitation costs nothing, or less."""
+    check_energies(
+        "dfmp2", *(as_tensor(channel.energies[part]) for part in (channel.occupied, channel.virtual))
+    )
+
+
 def check_canonical(mf: Any, channels: Sequence[Channel], given: Any = None) -> None:
-    """Refuse orbitals that are not the canonical ones of Hartree-Fock. It may take a Fock build.
+    """Refuse orbitals that are not the mean field's canonical ones. It may take a Fock build.
 
     `given` is the DF object whose integrals MP2 will use, if they exist already.
     """
-    field = _scratch_copy(mf)
+    field, is_kohn_sham = _scratch_copy(mf), reference_name(mf).endswith("KS")
     density = field.make_rdm1(mf.mo_coeff, mf.mo_occ)
     # With one electron there is no pair, and PySCF's orbitals are those of the bare nuclei.
     is_alone = sum(channel.occupations.sum() for channel in channels) < 2
     if is_alone and mf.converged:
         _check_energy(mf, field.energy_tot(np.asarray(density)))
         return
-    if _is_as_solved(mf) and _solves_hartree_fock(field, channels, _by_channel(density)):
+    if not is_kohn_sham and _is_as_solved(mf) and _solves_hartree_fock(field, channels, _by_channel(density)):
         return
-    potential = field.get_veff(field.mol, density)
-    check_potential(field, _by_channel(density), _by_channel(potential), given)
-    focks = _by_channel(field.get_fock(vhf=potential, dm=density))
-    gradient = mf.conv_tol_grad or math.sqrt(mf.conv_tol)
-    if not mf.converged:
-        _check_gradient(channels, focks, _GRADIENTS_OF_TOLERANCE * gradient)
-        _check_energy(mf, field.energy_tot(density, vhf=potential))
+    focks = _by_channel(_checked_fock(mf, field, density, given))
     if is_alone:
         return
-    tolerance = max(_LEAST_TOLERANCE, _GRADIENTS_OF_TOLERANCE * gradient)
+    tolerance = _fock_tolerance(mf)
     for channel, fock in zip(channels, focks, strict=True):
         active = np.concatenate([channel.occupied, channel.virtual])
         orbitals = channel.coefficients[:, active]
@@ -50,12 +53,7 @@ def check_canonical(mf: Any, channels: Sequence[Channel], given: Any = None) -> 
         allowed[nocc:, nocc:] += _VIRTUAL_TOLERANCE * np.outer(sizes, sizes)
         if (errors <= allowed).all():
             continue
-        if (mixing := errors[:nocc, nocc:].max(initial=0)) > tolerance:
-            raise EinsumError(
-                "dfmp2: the orbitals do not solve this mean field's equations, as happens when they come "
-                "from ROHF, DFT or another Hamiltonian (the Fock matrix couples occupied to virtual by "
-                f"{mixing:.1e} hartree): run the SCF again"
-            )
+        _check_mixing(errors[:nocc, nocc:], tolerance, "ROHF, DFT or another Hamiltonian")
         raise EinsumError(
             "dfmp2 needs canonical orbitals, and the Fock matrix of these differs from mo_energy by "
             f"{errors.max():.1e} hartree, as after localising them: set mf.mo_energy, mf.mo_coeff = "
@@ -63,14 +61,60 @@ def check_canonical(mf: Any, channels: Sequence[Channel], given: Any = None) -> 
         )
 
 
-def _check_gradient(channels: Sequence[Channel], focks: np.ndarray, tolerance: float) -> None:
+def rohf_focks(mf: Any, given: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """Build the alpha and beta Fock matrices, and refuse orbitals that do not solve ROHF's equations."""
+    field = _scratch_copy(mf)
+    fock = _checked_fock(mf, field, field.make_rdm1(mf.mo_coeff, mf.mo_occ), given)
+    _check_mixing(abs(_gradient(mf, fock)), _fock_tolerance(mf), "UHF, DFT or another Hamiltonian")
+    return fock.focka, fock.fockb
+
+
+def _checked_fock(mf: Any, field: Any, density: Any, given: Any) -> Any:
+    """The Fock matrix, once its repulsion is known to be the molecule's, and loaded orbitals to solve it."""
+    potential = repulsion = field.get_veff(field.mol, density)
+    if reference_name(mf).endswith("KS"):  # the functional is the caller's own: only its integrals are tried
+        j, k = map(_by_channel, field.get_jk(field.mol, density))
+        repulsion = j.sum(0) - k * (len(k) / 2)
+    check_potential(field, _by_channel(density), _by_channel(repulsion), given)
+    fock = field.get_fock(vhf=potential, dm=density)
+    if not mf.converged:
+        _check_gradient(_gradient(mf, fock), _gradient_tolerance(mf))
+        _check_energy(mf, field.energy_tot(density, vhf=potential))
+    return fock
+
+
+def _gradient_tolerance(mf: Any) -> float:
+    return _GRADIENTS_OF_TOLERANCE * (mf.conv_tol_grad or math.sqrt(mf.conv_tol))
+
+
+def _fock_tolerance(mf: Any) -> float:
+    return max(_LEAST_TOLERANCE, _gradient_tolerance(mf))
+
+
+def _gradient(mf: Any, fock: Any) -> np.ndarray:
+    """By PySCF's plain functions: a point group's would pass over the rotations that break it."""
+    from pyscf import scf
+
+    orbitals, occupations = np.asarray(mf.mo_coeff), np.asarray(mf.mo_occ).round()
+    reference = reference_name(mf)
+    if reference == "ROHF":
+        focks = (fock.focka, fock.fockb)[:: -1 if mf.mol.spin < 0 else 1]
+        return scf.rohf.get_grad(orbitals, occupations, focks)
+    return (scf.uhf if reference.startswith("U") else scf.hf).get_grad(orbitals, occupations, fock)
+
+
+def _check_mixing(couplings: np.ndarray, tolerance: float, sources: str) -> None:
+    if (mixing := couplings.max(initial=0)) > tolerance:
+        raise EinsumError(
+            "dfmp2: the orbitals do not solve this mean field's equations, as happens when they come "
+            f"from {sources} (the Fock matrix couples occupied to virtual by {mixing:.1e} hartree): run the "
+            "SCF again"
+        )
+
+
+def _check_gradient(gradient: np.ndarray, tolerance: float) -> None:
     """Judge orbitals that were loaded or assigned, for which `converged` says nothing."""
-    blocks = []
-    for channel, fock in zip(channels, focks, strict=True):
-        filled, orbitals = channel.occupations > 0, channel.coefficients
-        block = orbitals[:, ~filled].conj().T @ fock @ orbitals[:, filled]
-        blocks.append((block * channel.occupations[filled]).ravel())
-    if not (norm := np.linalg.norm(np.concatenate(blocks))) <= tolerance:
+    if not (norm := np.linalg.norm(gradient)) <= tolerance:
         raise EinsumError(
             f"dfmp2 needs a converged SCF, and this one has not converged: its orbitals have a gradient of "
             f"{norm:.1e}, above {tolerance:.1e}. Call mf.run(), which starts from them"
@@ -79,8 +123,9 @@ def _check_gradient(channels: Sequence[Channel], focks: np.ndarray, tolerance: f
 
 def _check_energy(mf: Any, energy: float) -> None:
     if not abs(energy - mf.e_tot) <= _LEAST_TOLERANCE:
+        theory = "Kohn-Sham" if reference_name(mf).endswith("KS") else "Hartree-Fock"
         raise EinsumError(
-            f"dfmp2: mf.e_tot is {mf.e_tot:.6f}, but the Hartree-Fock energy of its orbitals is "
+            f"dfmp2: mf.e_tot is {mf.e_tot:.6f}, but the {theory} energy of its orbitals is "
             f"{energy:.6f}: run the SCF again"
         )
 
@@ -118,8 +163,9 @@ def _scratch_copy(mf: Any) -> Any:
     if hasattr(mf, "undo_soscf"):  # that solver's own integrals may be approximate; `_scf` has the true ones
         field = mf.undo_soscf().set(_eri=mf._scf._eri)
     field.set(verbose=0, converged=mf.converged, scf_summary={}, _opt={None: None})
-    if getattr(field, "with_df", None) is not None:
-        field.with_df = field.with_df.copy()
+    for name in ("with_df", "grids", "nlcgrids"):
+        if (part := getattr(field, name, None)) is not None:
+            setattr(field, name, part.copy())
     if field._eri is None:
         field.max_memory = 0  # one direct pass costs less than storing the four-centre integrals
     return field

@@ -22,23 +22,33 @@ class Channel:
     occupations: np.ndarray
     occupied: np.ndarray  # the indices of the correlated orbitals
     virtual: np.ndarray
+    # Of semicanonical orbitals, the first-order singles F[i,a] / (e[i] - e[a]) among the correlated ones.
+    singles: np.ndarray | None = None
 
     @property
     def frozen(self) -> int:
         return len(self.energies) - len(self.occupied) - len(self.virtual)
 
 
-def read_channels(mf: Any, frozen: object) -> tuple[Channel, ...]:
-    """Return one channel for RHF and two for UHF, as copies that later changes to `mf` leave alone."""
-    is_unrestricted = _check_reference(mf)
-    fields = (mf.mo_coeff, mf.mo_energy, mf.mo_occ)
-    spins = list(zip(*fields, strict=True)) if is_unrestricted else [fields]
+def read_channels(mf: Any, frozen: object, *, kohn_sham: bool = False) -> tuple[Channel, ...]:
+    """Return one channel for a closed shell, and else two, as copies that later changes to `mf` leave alone.
+
+    ROHF's two still hold its common orbitals, which `semicanonical.semicanonicalise` then rotates.
+    """
+    _check_reference(mf, kohn_sham)
+    reference, fields = reference_name(mf), (mf.mo_coeff, mf.mo_energy, mf.mo_occ)
+    given = zip(*fields, strict=True) if reference.startswith("U") else [fields]
+    spins = [tuple(map(np.array, spin)) for spin in given]
     overlap = mf.mol.intor_symmetric("int1e_ovlp")
-    most_occupied = max(int((np.asarray(occupations) > 0.5).sum()) for *_, occupations in spins)
+    allowed = (0, 1, 2) if reference == "ROHF" else (0, 2 // len(spins))
+    for coefficients, energies, occupations in spins:
+        _check_orbitals(coefficients, energies, occupations, overlap, allowed)
+    if reference == "ROHF":
+        spins = _split_spins(*spins[0])[:: -1 if mf.mol.spin < 0 else 1]
+    most_occupied = max(int((occupations > 0.5).sum()) for *_, occupations in spins)
     channels = []
     for spin, selection in zip(spins, _per_spin(mf.mol, frozen, len(spins)), strict=True):
-        coefficients, energies, occupations = (np.array(field) for field in spin)
-        _check_orbitals(coefficients, energies, occupations, overlap, 1 if is_unrestricted else 2)
+        coefficients, energies, occupations = spin
         filled = occupations > 0.5
         active = _active(selection, energies, filled, most_occupied)
         occupied, virtual = np.flatnonzero(active & filled), np.flatnonzero(active & ~filled)
@@ -46,8 +56,29 @@ def read_channels(mf: Any, frozen: object) -> tuple[Channel, ...]:
     return tuple(channels)
 
 
-def _check_reference(mf: Any) -> bool:
-    """Refuse what canonical MP2 would get wrong, and return whether the reference is unrestricted."""
+def reference_name(mf: Any) -> str:
+    """RHF, UHF, ROHF, RKS, UKS or ROKS. An ROHF object with no open shell is RHF."""
+    from pyscf import scf
+
+    theory = "KS" if isinstance(mf, scf.hf.KohnShamDFT) else "HF"
+    if isinstance(mf, scf.rohf.ROHF) and mf.nelec[0] != mf.nelec[1]:
+        return "RO" + theory
+    return ("U" if isinstance(mf, scf.uhf.UHF) else "R") + theory
+
+
+def _split_spins(
+    coefficients: np.ndarray, energies: np.ndarray, occupations: np.ndarray
+) -> list[tuple[np.ndarray, ...]]:
+    """ROHF's orbitals for the commoner spin and the rarer: occupied first, and each block by energy."""
+    spins: list[tuple[np.ndarray, ...]] = []
+    for filled in (occupations > 0.5, occupations > 1.5):
+        order = np.lexsort((energies, ~filled))
+        spins.append((coefficients[:, order], energies[order], filled[order].astype(float)))
+    return spins
+
+
+def _check_reference(mf: Any, kohn_sham: bool) -> None:
+    """Refuse what MP2 would get wrong."""
     from pyscf import scf
 
     kind = type(mf).__name__
@@ -55,16 +86,23 @@ def _check_reference(mf: Any) -> bool:
         raise TypeError(f"dfmp2 takes a PySCF mean field, such as scf.RHF(mol).run(), not {kind}")
     if hasattr(mf.mol, "lattice_vectors"):
         raise EinsumError(f"dfmp2 is for molecules, and this {kind} is periodic")
-    if isinstance(mf, scf.hf.KohnShamDFT):
-        raise EinsumError(
-            f"dfmp2 needs Hartree-Fock orbitals, and {kind} is a Kohn-Sham reference: run scf.RHF or scf.UHF"
-        )
-    if isinstance(mf, scf.rohf.ROHF) and mf.mol.spin != 0:
-        raise EinsumError(
-            f"dfmp2 does not take an ROHF reference ({kind}), whose MP2 needs single excitations: run scf.UHF"
-        )
     if not isinstance(mf, scf.hf.RHF | scf.uhf.UHF):
-        raise EinsumError(f"dfmp2 takes an RHF or a UHF reference, not {kind}")
+        raise EinsumError(f"dfmp2 takes an RHF, a UHF or an ROHF reference, not {kind}")
+    if isinstance(mf, scf.hf.KohnShamDFT) and not kohn_sham:
+        raise EinsumError(
+            f"dfmp2 needs Hartree-Fock orbitals, and {kind} is a Kohn-Sham reference: run scf.RHF or "
+            "scf.UHF or, for a double hybrid, give MP2's weight, as in double_hybrid=0.27 for B2PLYP"
+        )
+    if kohn_sham and not isinstance(mf, scf.hf.KohnShamDFT):
+        raise EinsumError(
+            f"dfmp2: double_hybrid is for Kohn-Sham orbitals, and {kind} is Hartree-Fock: to weight its "
+            "spin components, use the result's scaled(os=, ss=)"
+        )
+    if reference_name(mf) == "ROKS":
+        raise EinsumError(
+            f"dfmp2 does not take an open-shell ROKS reference ({kind}), as double hybrids are defined on "
+            "orbitals that diagonalise each spin's Kohn-Sham matrix: run dft.UKS"
+        )
     if mf.mo_coeff is None:
         raise EinsumError("dfmp2 needs a converged SCF, and this one has not been run: call mf.run() first")
     if not mf.converged and _ended_its_own_run(mf):
@@ -74,7 +112,6 @@ def _check_reference(mf: Any) -> bool:
             "dfmp2 needs true orbital energies, and with conv_check off these may still hold the level "
             "shift: set mf.conv_check = True and run the SCF again"
         )
-    return isinstance(mf, scf.uhf.UHF)
 
 
 def _ended_its_own_run(mf: Any) -> bool:
@@ -84,14 +121,18 @@ def _ended_its_own_run(mf: Any) -> bool:
 
 
 def _check_orbitals(
-    coefficients: np.ndarray, energies: np.ndarray, occupations: np.ndarray, overlap: np.ndarray, full: int
+    coefficients: np.ndarray,
+    energies: np.ndarray,
+    occupations: np.ndarray,
+    overlap: np.ndarray,
+    allowed: Sequence[int],
 ) -> None:
     if coefficients.shape != (len(overlap), energies.size) or not energies.shape == occupations.shape:
         raise EinsumError(
             f"dfmp2: mo_coeff {coefficients.shape}, mo_energy {energies.shape} and mo_occ "
             f"{occupations.shape} do not fit each other and the molecule's {len(overlap)} basis functions"
         )
-    partial = np.flatnonzero(~(np.minimum(abs(occupations), abs(occupations - full)) < _OCCUPATION_TOLERANCE))
+    partial = np.flatnonzero(~(abs(np.subtract.outer(occupations, allowed)).min(1) < _OCCUPATION_TOLERANCE))
     if len(partial):
         raise EinsumError(
             f"dfmp2 needs each orbital full or empty, and orbital {partial[0]} has the fractional occupation "
