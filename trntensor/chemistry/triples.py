@@ -1,0 +1,207 @@
+"""`triples_energy`: the (T) correction to closed-shell CCSD, from fitted integrals."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import permutations
+from math import fsum, nan
+from operator import add, index
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trntensor.chemistry.call import Call, on_host, start_call
+from trntensor.chemistry.orbitals import check_energies
+from trntensor.chemistry.triples_blocks import Blocks, Inputs, held_elements, pairs_of, pattern_of
+from trntensor.chemistry.triples_tiles import Orbit, Tiles, candidates
+from trntensor.contract.einsum import einsum
+from trntensor.errors import CastingError, EinsumError, MemoryLimitError
+from trntensor.fusion import capture
+from trntensor.ir.domain import Block, Cut, Domain
+from trntensor.ir.types import dtype_name
+from trntensor.nki.backend import KERNEL_BACKENDS
+from trntensor.plan.limits import shortfall
+from trntensor.runtime.blocks import Scatter, run_blocks
+from trntensor.runtime.dtypes import CPU, torch_dtype
+from trntensor.runtime.machine import host
+from trntensor.runtime.operands import adopt_numbers, adopt_tensor
+from trntensor.runtime.ranks import Ranks, collective_errors, join
+from trntensor.runtime.workspace import available_bytes
+
+_NAME = "triples_energy"
+_AXES = Inputs("ov", "oovv", "Noo", "Nov", "Nvv", "o", "v")  # type: ignore[arg-type]
+_ORDERS = tuple(permutations(range(3)))
+_WEIGHTS = (4, -2, -2, 1, 1, -2)  # of W under each of those: itself, two cycles and three transpositions
+
+# The largest edge of a tile, the seconds of a multiply-add, and the fixed seconds of a tile.
+_ON_HOST, _ON_CHIP = (128, 4e-11, 2e-4), (256, 5e-14, 1e-4)
+_SCRATCH_BYTES = 2**17  # the least that is left to the products
+
+
+def orbit_energy(
+    x: Sequence[Tensor],
+    y: Sequence[Tensor],
+    g: Sequence[Tensor],
+    t1: Sequence[Tensor],
+    eps_occ: Sequence[Tensor],
+    eps_vir: Tensor,
+    orbit: Orbit,
+    last_two_equal: bool,
+) -> Tensor:
+    """Sum V (4 W + cycles - 2 transpositions) / D for one i, j, k, over every arrangement of three tiles.
+
+    `Blocks` describes the operands. Below, p, q and r are positions in both (i, j, k) and (a, b, c).
+    """
+    pair, tile_pair = list(permutations(range(3), 2)).index, pairs_of(orbit).index
+    tiles = list(dict.fromkeys(permutations(orbit)))
+
+    def connected(tile: Sequence[int], p: int, q: int, r: int) -> Tensor:
+        left = x[p][2 * tile_pair((tile[p], tile[q])) + (p > q)]
+        first, second, third = ("abc"[axis] for axis in (min(p, q), max(p, q), r))
+        return einsum(f"{first}f{second},f{third}->abc", left, y[pair((r, q))][tile[r]])
+
+    def disconnected(tile: Sequence[int], p: int, q: int, r: int) -> Tensor:
+        return g[pair((p, q))][tile_pair((tile[p], tile[q]))].unsqueeze(r) * along(r, t1[r][tile[r]])
+
+    def along(axis: int, vector: Tensor) -> Tensor:
+        return vector[(slice(None), *[None] * (2 - axis))]
+
+    def permuted(w: dict[Any, Tensor], tile: Sequence[int], order: Sequence[int]) -> Tensor:
+        return w[tuple(tile[axis] for axis in order)].permute([order.index(axis) for axis in range(3)])
+
+    # If j = k, half of the products are the others with b and c exchanged.
+    orders = [order for order in _ORDERS if not last_two_equal or order.index(1) < order.index(2)]
+    w = {tile: reduce(add, [connected(tile, *order) for order in orders]) for tile in tiles}
+    if last_two_equal:
+        w = {tile: w[tile] + permuted(w, tile, (0, 2, 1)) for tile in tiles}
+    energies = []
+    for tile in tiles:
+        v = reduce(add, [disconnected(tile, *order) for order in _ORDERS if order[0] < order[1]], w[tile])
+        z = reduce(add, [c * permuted(w, tile, order) for c, order in zip(_WEIGHTS, _ORDERS, strict=True)])
+        d = reduce(add, [along(axis, eps_occ[axis] - eps_vir[tile[axis]]) for axis in range(3)])
+        energies.append((v * z / d).sum())
+    return reduce(add, energies)
+
+
+def triples_energy(
+    t1: Any,
+    t2: Any,
+    b_oo: Any,
+    b_ov: Any,
+    b_vv: Any,
+    eps_occ: Any,
+    eps_vir: Any,
+    *,
+    irreps: tuple[Sequence[int], Sequence[int]] | None = None,
+    dtype: Any = None,
+    precision: str = "fast",
+    tolerance: float | None = None,
+    memory_limit: int | str | None = None,
+    distributed: Any = False,
+) -> float:
+    """Return the (T) correction for canonical orbitals, or NaN for meta tensors.
+
+    The amplitudes are t1[i, a] and t2[i, j, a, b] = t2[j, i, b, a], and (pq|rs) sums b[Q, p, q] b[Q, r, s].
+    Any of them may be a memory map. `irreps` gives the ids of the occupied and of the virtual orbitals in
+    D2h or a subgroup, as PySCF numbers them. The products run in `dtype`, and triples are added in float64.
+    """
+    arguments = (t1, t2, b_oo, b_ov, b_vv, eps_occ, eps_vir)
+    with collective_errors(distributed, arguments):
+        inputs = _adopt(arguments)
+        natural = reduce(torch.promote_types, map(torch_dtype, inputs[:5]))
+        call = start_call(_NAME, inputs, natural, dtype, precision, memory_limit, tolerance)
+        if call.dtype not in (torch.float32, torch.float64):
+            raise CastingError(f"{_NAME} computes in float32 or float64, not {dtype_name(call.dtype)}")
+        call.refuse_narrowing()
+        check_energies(_NAME, inputs.eps_occ, inputs.eps_vir)
+        ids = _read_irreps(irreps, *inputs.t1.shape)
+        ranks = join(distributed, (_NAME, inputs.b_ov.shape[0], ids, call.dtype, precision, call.tolerance))
+    if len(ids[0]) < 2 or len(ids[1]) < 2 or 0 in inputs.b_ov.shape:
+        return 0.0
+    if call.is_meta and not call.uses_device:
+        return nan
+    with call.arithmetic(), torch.no_grad():
+        return _sum_triples(call, ranks, inputs, ids)
+
+
+def _sum_triples(call: Call, ranks: Ranks, inputs: Inputs, irreps: Sequence[Sequence[int]]) -> float:
+    is_resident = call.uses_device and (call.backend in KERNEL_BACKENDS or call.dtype == torch.float32)
+    tiles, spare_bytes = _choose_tiles(call, ranks, irreps, len(inputs.b_ov), is_resident)
+    source_bytes = 2 * sum(np.prod(each.shape) for each in inputs[:5]) * call.dtype.itemsize
+    keeps_sources = is_resident and source_bytes <= spare_bytes // 2
+    blocks = Blocks(call, inputs, tiles, call.device if is_resident and call.device else CPU, keeps_sources)
+    energy = capture(orbit_energy, precision=call.precision, tolerance=call.tolerance)
+    orbits, nocc = list(tiles.orbits()), len(tiles.occupied)
+
+    def run(block: Block) -> list[Tensor]:
+        (number,), (i,), (j,) = block.ranges
+        orbit, parts, weights = orbits[number], [], []
+        for k in tiles.third_orbitals(orbit, i, j):
+            triple, is_pair = (k, i, j) if i == j else (i, j, k), j in (i, k)
+            parts.append(energy(*blocks.of_triple(orbit, triple), pattern_of(orbit), is_pair))
+            weights.append(1 if is_pair else 2)
+        values = [nan if part.is_meta else float(on_host(part)) for part in parts]
+        return [torch.tensor(fsum(np.multiply(weights, values)), dtype=torch.float64)]
+
+    listed = tuple(
+        (Block((range(number, number + 1), range(i, i + 1), range(j, j + 1))), count * len(pairs_of(orbit)))
+        for number, orbit in enumerate(orbits)
+        for i in range(nocc)
+        for j in range(i + 1)
+        if (count := len(tiles.third_orbitals(orbit, i, j)))
+    )
+    domain = Domain((Cut(0, len(orbits), 1), Cut(1, nocc, 1), Cut(2, nocc, 1)), listed=listed)
+    total = Scatter(torch.zeros((), dtype=torch.float64), (), True, ranks)
+    return float(run_blocks(domain, run, [total], ranks, (0, 1, 2), "(T)")[0])
+
+
+def _choose_tiles(
+    call: Call, ranks: Ranks, irreps: Sequence[Sequence[int]], naux: int, is_resident: bool
+) -> tuple[Tiles, int]:
+    """The quickest tiles that fit on every rank, and the bytes that they leave."""
+    most, *costs = _ON_CHIP if is_resident else _ON_HOST
+    found = sorted(candidates(*irreps, most), key=lambda tiles: tiles.seconds(*costs))
+    itemsize = max(call.dtype.itemsize, call.working_dtype.itemsize)
+    needs = [held_elements(tiles, naux) * itemsize + _SCRATCH_BYTES for tiles in found]
+    limit = call.limit_bytes or 2**62
+    if needs[0] > host().unchecked_bytes and not call.is_meta:
+        limit = min(limit, available_bytes() * 3 // 4 // ranks.size)
+    least = ranks.least(limit)
+    for tiles, need in zip(found, needs, strict=True):
+        if need <= least:
+            return tiles, least - need
+    if min(needs) <= limit:
+        raise MemoryLimitError("another rank has too little memory, and says there how much it needs")
+    raise shortfall(limit, min(needs))
+
+
+def _adopt(arguments: Sequence[Any]) -> Inputs:
+    names = [f"{_NAME}: {name}" for name in Inputs._fields]
+    arrays = map(adopt_numbers, names[:5], arguments[:5])
+    inputs = Inputs(*arrays, *map(adopt_tensor, names[5:], arguments[5:]))
+    extents: dict[str, int] = {}
+    for name, axes, operand in zip(names, _AXES, inputs, strict=True):
+        shape = tuple(operand.shape)
+        if len(shape) != len(axes) or shape != tuple(map(extents.setdefault, axes, shape)):
+            known = "".join(f", with {axis} = {n}" for axis, n in extents.items() if axis in axes)
+            raise EinsumError(f"{name} has shape {shape}, and must be ({', '.join(axes)}){known}")
+        if not torch_dtype(operand).is_floating_point:
+            raise CastingError(f"{name} is {dtype_name(torch_dtype(operand))}, and must hold real numbers")
+    on_cpu = [on_host(each) if isinstance(each, Tensor) else each for each in inputs]
+    return Inputs(*on_cpu[:5], *(eps.detach().double() for eps in on_cpu[5:]))
+
+
+def _read_irreps(irreps: Any, nocc: int, nvir: int) -> list[list[int]]:
+    if irreps is None:
+        return [[0] * nocc, [0] * nvir]
+    try:
+        ids = [list(map(index, each)) for each in irreps]
+    except TypeError:
+        ids = []
+    if list(map(len, ids)) != [nocc, nvir] or not set(ids[0] + ids[1]) <= set(range(8)):
+        raise EinsumError(
+            f"{_NAME}: irreps must be two lists of ids from 0 to 7, for the {nocc} occupied and the {nvir} "
+            "virtual orbitals"
+        )
+    return ids
