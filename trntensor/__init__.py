@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 forward_moved_modules()
 
 _EXPORTS = {
-    "errors": ("BackendError", "EinsumError", "MemoryLimitError", "TrntensorError"),
+    "errors": ("BackendError", "ConvergenceError", "EinsumError", "MemoryLimitError", "TrntensorError"),
     "contract.einsum": ("einsum",),
     "contract.blocks.tensor": ("BlockTensor",),
     "structure.leg": ("Leg",),
@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from trntensor.decompose import tucker_decompose as tucker_decompose
     from trntensor.decompose import tucker_reconstruct as tucker_reconstruct
     from trntensor.errors import BackendError as BackendError
+    from trntensor.errors import ConvergenceError as ConvergenceError
     from trntensor.errors import EinsumError as EinsumError
     from trntensor.errors import MemoryLimitError as MemoryLimitError
     from trntensor.errors import TrntensorError as TrntensorError

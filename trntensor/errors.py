@@ -24,6 +24,13 @@ class BackendError(TrntensorError, ValueError, RuntimeError):
     """The selected backend is missing, or cannot do the work without narrowing it."""
 
 
+class ConvergenceError(TrntensorError, RuntimeError):
+    """An iteration that has not converged."""
+
+    residual: float = float("nan")  # the norm of its last step
+    energy: float = float("nan")  # its last estimate
+
+
 class LayoutError(EinsumError, BackendError):
     """A tensor that is sparse, nested or quantised, which neither a contraction nor the device takes."""
 

@@ -11,7 +11,7 @@ class _Bar(tqdm):
     monitor_interval = 0  # no thread, which would stand in the way of a fork
 
 
-def progress(description: str, total: int, unit: str, *, show: bool = True) -> tqdm:
+def progress(description: str, total: int | None, unit: str, *, show: bool = True) -> tqdm:
     """Return a bar, for use in a `with` block, that appears on stderr once the work has lasted a second."""
     size = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that gives its size as 0
     return _Bar(

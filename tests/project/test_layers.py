@@ -24,6 +24,7 @@ LAYERS = [
     "chemistry decompose",
     "fusion",
     "methods",
+    "cc",
     "pyscf doctor",
     "cli",
     "__main__",

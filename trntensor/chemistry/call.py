@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -65,6 +65,12 @@ class Call:
         if self.is_resident and self.working_dtype in WIDE_DTYPES:
             return torch.device("cpu")
         return self.home
+
+    def on_host(self) -> "Call":
+        """This call for the work around it, which the host does in float64."""
+        return replace(
+            self, dtype=torch.float64, precision="fast", tolerance=None, backend="pytorch", device=None
+        )
 
     @contextmanager
     def arithmetic(self) -> Iterator[None]:

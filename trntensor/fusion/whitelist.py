@@ -79,6 +79,7 @@ _OPERATOR_MODULES = (TENSOR_MODULE, "torch.functional", "torch.nn.functional")
 # Code here reads nothing but the attributes of the objects that it is given, and torch's global hooks.
 _TRUSTED = (
     "torch.nn.modules.",
+    "trntensor.cc.",
     "trntensor.decompose.results.",
     "trntensor.contract.blocks.tensor.",
     "collections.abc.",

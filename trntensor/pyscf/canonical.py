@@ -61,6 +61,12 @@ def check_canonical(mf: Any, channels: Sequence[Channel], given: Any = None) -> 
         )
 
 
+def fock_matrix(mf: Any) -> np.ndarray:
+    """That of a closed shell's orbitals, which `mo_energy` matches only as far as the SCF converged."""
+    field = _scratch_copy(mf)
+    return np.asarray(field.get_fock(dm=field.make_rdm1(mf.mo_coeff, mf.mo_occ)))
+
+
 def rohf_focks(mf: Any, given: Any = None) -> tuple[np.ndarray, np.ndarray]:
     """Build the alpha and beta Fock matrices, and refuse orbitals that do not solve ROHF's equations."""
     field = _scratch_copy(mf)

@@ -77,7 +77,7 @@ def _integrals(fitting: Fitting, allowed: int) -> tuple[Any, int]:
     size_bytes = 8 * prod(shape)
     if size_bytes <= allowed // 3:
         return fill_integrals(fitting, np.empty(shape), allowed), size_bytes
-    return fill_integrals(fitting, _temporary_array(shape, np.dtype(np.float64)), allowed), 0
+    return fill_integrals(fitting, temporary_array(shape, np.dtype(np.float64)), allowed), 0
 
 
 def _coefficients(channel: Channel) -> list[Tensor]:
@@ -135,10 +135,10 @@ def _spill(shape: tuple[int, int, int], call: Call) -> np.ndarray:
     """A file for B. P is outermost, so that both writes and reads are of long runs."""
     nocc, nvir, naux = shape
     dtype = NUMPY_DTYPES.get(call.dtype, np.dtype(np.float32))  # NumPy has no bfloat16
-    return _temporary_array((naux, nocc, nvir), dtype).transpose(1, 2, 0)
+    return temporary_array((naux, nocc, nvir), dtype).transpose(1, 2, 0)
 
 
-def _temporary_array(shape: tuple[int, ...], dtype: np.dtype) -> np.memmap:
+def temporary_array(shape: tuple[int, ...], dtype: np.dtype) -> np.memmap:
     """A map of a file that has no name, and so goes with the array, even if the process is killed."""
     from pyscf import lib
 

@@ -1,5 +1,6 @@
 """Reading a block tensor from a dense one or from its blocks, and checking that nothing is lost."""
 
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -133,7 +134,7 @@ def _from_dense(
     data = project(flat, dense_layout(layout.shape), layout, is_symmetric=True)
     if data is flat:
         return structure, flat.clone()
-    if worst := _worst(dense, densified(structure, data.detach()), atol):
+    if atol < math.inf and (worst := _worst(dense, densified(structure, data.detach()), atol)):
         index = tuple(map(int, np.unravel_index(worst[0], layout.shape)))
         places = (
             leg.order.index(at) if isinstance(leg, Leg) and leg.order else at

@@ -22,7 +22,7 @@ from trntensor.plan.parse import Subscripts, Terms
 from trntensor.runtime.dtypes import is_inexact
 from trntensor.runtime.operands import adopt_tensor, shape_of
 from trntensor.runtime.storage import as_tensor
-from trntensor.structure.layout import Layout, extents_of, layout_of
+from trntensor.structure.layout import Layout, dense_layout, extents_of, layout_of
 from trntensor.structure.leg import Axis, Leg
 from trntensor.structure.pattern import Pattern, find
 from trntensor.structure.permutations import spell
@@ -39,6 +39,7 @@ class BlockTensor:
         charge: What each block's charges, signed by their legs' directions, add up to. By default, zero.
         symmetry: Equalities such as "ijab=jiba", "ijab=-jiab=-ijba" or "Pmn=Pnm".
         atol: The most that may be dropped from a forbidden block, or by which the symmetry may fail.
+            If it is infinite nothing is checked, so no value leaves the device.
     """
 
     structure: Structure
@@ -275,6 +276,14 @@ def wrap(structure: Structure, data: Tensor, given: Sequence[Any]) -> BlockTenso
     tensor = object.__new__(BlockTensor)
     vars(tensor).update(structure=structure, data=as_given(data, given))
     return tensor
+
+
+def as_blocks(tensor: "BlockTensor | Tensor") -> BlockTensor:
+    """A dense tensor as a block tensor with plain axes, over the same memory if it is contiguous."""
+    if isinstance(tensor, BlockTensor):
+        return tensor
+    shape = tuple(tensor.shape)
+    return wrap(Structure(shape, None, dense_layout(shape)), tensor.reshape(-1), [tensor])
 
 
 def stored(subscripts: Subscripts, operands: Sequence[Any]) -> list[Stored]:

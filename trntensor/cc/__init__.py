@@ -1,0 +1,1 @@
+"""Density-fitted coupled cluster for closed shells, from integrals in the orbital basis."""
