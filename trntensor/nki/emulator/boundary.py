@@ -136,7 +136,7 @@ class Boundary:
                 return torch.empty(tensor.shape, dtype=getattr(torch, dtype), device="meta")
             return torch.from_numpy(tensor._data).view(getattr(torch, dtype)).view(tensor.shape)
         assert tensor._data is not None
-        return tensor._data.view(dtypes.STORED[dtype]).reshape(tensor.shape)
+        return tensor._data.view(dtypes.storage(dtype)).reshape(tensor.shape)
 
 
 def _dtype_name(array: Any) -> str:

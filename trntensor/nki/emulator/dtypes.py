@@ -1,8 +1,9 @@
 """The chip's element types: how each is stored, and how it rounds. As in NKI, a dtype is its name."""
 
+from functools import cache
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,23 +15,32 @@ INTEGERS = ("bool", "int8", "int16", "int32", "uint8", "uint16", "uint32")
 FLOAT8 = ("float8_e4m3", "float8_e4m3fn", "float8_e5m2")
 UNMODELLED = ("float8_e5m2_x4", "float8_e4m3fn_x4", "float8_e8m0fnu", "float4_e2m1fn_x4")
 
-STORED: dict[str, np.dtype[Any]] = {
-    **{name: np.dtype(name) for name in (*INTEGERS, "float16", "float32")},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in (*FLOAT8, "bfloat16")},
-    "tfloat32": np.dtype("float32"),
+ITEMSIZE = {
+    **{name: np.dtype(name).itemsize for name in (*INTEGERS, "float16", "float32")},
+    **dict.fromkeys(FLOAT8, 1),
+    "bfloat16": 2,
+    "tfloat32": 4,
 }
-ITEMSIZE = {name: stored.itemsize for name, stored in STORED.items()}
+
+
+@cache
+def storage(dtype: str) -> np.dtype[Any]:
+    """The NumPy type that holds elements of `dtype`."""
+    if dtype in (*FLOAT8, "bfloat16"):
+        # Loaded on first use: it takes most of a second, which every first einsum would pay.
+        return np.dtype(getattr(import_module("ml_dtypes"), dtype))
+    return np.dtype("float32" if dtype == "tfloat32" else dtype)
 
 
 def checked(dtype: Any) -> str:
     """Return the name of a dtype that the chip has."""
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         dtype = np.dtype(dtype).name
-    if isinstance(dtype, str) and dtype in STORED:
+    if isinstance(dtype, str) and dtype in ITEMSIZE:
         return dtype
     if dtype in UNMODELLED:
         raise NotModelledError(f"the emulator does not model dtype {dtype}")
-    raise KernelError(f"NKI has no dtype {dtype!r}: choose from {', '.join(STORED)}")
+    raise KernelError(f"NKI has no dtype {dtype!r}: choose from {', '.join(ITEMSIZE)}")
 
 
 def widen(stored: Array, dtype: str) -> Array:
@@ -47,7 +57,7 @@ def narrow(values: Array, dtype: str) -> Array:
     if dtype == "tfloat32":
         return drop_bits(values, 13)
     if dtype == "bool" or dtype not in INTEGERS:
-        return values.astype(STORED[dtype])
+        return values.astype(storage(dtype))
     limits = np.iinfo(dtype)
     return np.clip(np.rint(np.nan_to_num(values).astype(np.float64)), limits.min, limits.max).astype(dtype)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from trntensor.nki.emulator import costs, dtypes, enums
 from trntensor.nki.emulator.core import GPSIMD, SCALAR, VECTOR, current
-from trntensor.nki.emulator.dtypes import INTEGERS, ITEMSIZE, STORED
+from trntensor.nki.emulator.dtypes import INTEGERS, ITEMSIZE, storage
 from trntensor.nki.emulator.enums import PSUM
 from trntensor.nki.emulator.errors import KernelError
 from trntensor.nki.emulator.operands import (
@@ -208,5 +208,5 @@ def check_bits(name: str, dst: NkiTensor, *inputs: NkiTensor | float) -> None:
 
 
 def _bits(value: NkiTensor | float, like: NkiTensor) -> Any:
-    kind = STORED[like.dtype]
+    kind = storage(like.dtype)
     return rows(value).view(kind) if isinstance(value, NkiTensor) else np.array(value).astype(kind)

@@ -140,7 +140,7 @@ _language = _module(
         control: "fori_loop while_loop dynamic_range",
     },
     **shorthand.OPERATORS,
-    **{"bool_" if name == "bool" else name: name for name in (*dtypes.STORED, *dtypes.UNMODELLED)},
+    **{"bool_" if name == "bool" else name: name for name in (*dtypes.ITEMSIZE, *dtypes.UNMODELLED)},
     **enums.MemoryRegion.__members__,
     hbm=enums.PRIVATE_HBM,
     tile_size=language.TileSize(),

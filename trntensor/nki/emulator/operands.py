@@ -6,7 +6,7 @@ import numpy as np
 
 from trntensor.nki.emulator import dtypes, enums
 from trntensor.nki.emulator.core import GPSIMD, SCALAR, TENSOR, VECTOR, Core
-from trntensor.nki.emulator.dtypes import ITEMSIZE, STORED, Array
+from trntensor.nki.emulator.dtypes import ITEMSIZE, Array, storage
 from trntensor.nki.emulator.enums import PSUM
 from trntensor.nki.emulator.errors import KernelError, NotModelledError
 from trntensor.nki.emulator.memory import Region
@@ -167,7 +167,7 @@ def stored(view: NkiTensor) -> Array:
     """A writable array over the view's stored elements."""
     size = ITEMSIZE[view.dtype]
     strides = [stride * size for stride in view.strides]
-    return np.ndarray(view.shape, STORED[view.dtype], view._data, view.offset * size, strides)
+    return np.ndarray(view.shape, storage(view.dtype), view._data, view.offset * size, strides)
 
 
 def rows(view: NkiTensor) -> Array:
