@@ -1,5 +1,6 @@
 """The docs' examples run, their links lead somewhere, and their benchmarks work."""
 
+import doctest
 import math
 import re
 import shutil
@@ -14,7 +15,9 @@ from benchmarks.harness import MOLECULES, ROOT
 from benchmarks.pages import blocks, rewrite
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"^(<!-- not run: .+? -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(
+    r"^(<!-- not run: .+? -->\n)?```python\n(.*?)^```(?:\n\n```output\n(.*?)^```)?", re.MULTILINE | re.DOTALL
+)
 
 
 def name(page):
@@ -22,22 +25,28 @@ def name(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    """An `output` block under an example is what it prints, where `...` stands for any text."""
     shutil.copytree(MOLECULES, tmp_path / "examples" / "molecules")
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
     # As a file with the page's line numbers, since kernels and captured functions are read from their source.
-    lines = [""] * len(text.splitlines())
+    lines, shown = [""] * len(text.splitlines()), []
     for match in EXAMPLE.finditer(text):
         compile(match[2], page.name, "exec")
         if not match[1]:
             first = text.count("\n", 0, match.start(2))
-            lines[first : first + match[2].count("\n")] = match[2].splitlines()
+            lines[first : first + match[2].count("\n") + 1] = *match[2].splitlines(), r"print(end='\f')"
+            shown.append(match[3])
     script = tmp_path / f"page_{page.stem.replace('-', '_')}.py"
     script.write_text("\n".join(lines))
     monkeypatch.syspath_prepend(tmp_path)
     with trntensor.use_backend("auto"):
         import_module(script.stem)
+    assert text.count("```output") == sum(want is not None for want in shown)
+    for want, printed in zip(shown, capsys.readouterr().out.split("\f")[:-1], strict=True):
+        if want is not None:
+            assert doctest.OutputChecker().check_output(want, printed, doctest.ELLIPSIS), printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
