@@ -11,7 +11,7 @@ from pyscf import df, gto, scf
 from pyscf.mp.dfmp2 import DFMP2
 
 import trntensor
-from trntensor.chemistry.xyz import read_xyz
+from trntensor import read_xyz
 
 MOLECULES = Path(__file__).parent / "molecules"
 BASIS, AUXBASIS = "cc-pvdz", "cc-pvdz-ri"

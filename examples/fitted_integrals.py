@@ -7,7 +7,7 @@ import numpy as np
 from pyscf import df, gto, scf
 
 import trntensor
-from trntensor.chemistry.xyz import read_xyz
+from trntensor import read_xyz
 
 
 def add_molecule_options(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import trntensor
-from trntensor.chemistry.xyz import read_xyz
+from trntensor import read_xyz
 
 
 def prepare(path, basis):

@@ -22,7 +22,7 @@ FROZEN = np.broadcast_to(0.0, (2, 4))
         ("ij->k", [(2, 2)], "output label 'k' is in no operand"),
         ("i1", [(2, 2)], "'1' in the subscripts of operand 0"),
         ("i\tj", [(2, 2)], "in the subscripts of operand 0"),
-        ("i->é", [(2,)], "'é' in the subscripts of the output"),
+        ("i->7", [(2,)], "'7' in the subscripts of the output"),
         ("ij- >i", [(2, 2)], "stray '-'"),
         ("ij->i->j", [(2, 2)], "stray '-'"),
         ("ij->i,j", [(2, 2)], "',' in the subscripts of the output"),

@@ -9,7 +9,7 @@ import trntensor
 
 PACKAGE = Path(trntensor.__file__).parent
 LAYERS = [
-    "errors progress released torch_internals",
+    "errors imports progress registration released saved torch_internals",
     "ir",
     "plan",
     "structure",
@@ -25,7 +25,7 @@ LAYERS = [
     "fusion",
     "methods",
     "cc",
-    "pyscf doctor",
+    "pyscf doctor interop",
     "cli",
     "__main__",
 ]

@@ -19,18 +19,38 @@ def bind(site: Site) -> Function:
     if step.update is None and step.is_view:
         return partial(reindex, equation)
     if step.update is None and dtype.kind != "O":  # a sum of objects would come back bare
-        return partial(np.einsum, equation.letters())
+        return _einsum(equation)
+    contract = _einsum(equation)
 
     def run(
         *operands: np.ndarray, out: np.ndarray | None = None, alpha: Any = 1, beta: Any = 0
     ) -> np.ndarray:
         value = np.zeros(step.shape, dtype)
-        np.einsum(equation.letters(), *operands, out=value)
+        contract(*operands, out=value)
         if alpha != 1:
             value[...] = value * alpha
         if out is not None and beta != 0:
             value += out if beta == 1 else beta * out
         return value
+
+    return run
+
+
+def _einsum(equation: Equation) -> Function:
+    """Past NumPy's 52 labels, the indices of extent 1 are left out. No array could hold so many others."""
+    if len(equation.extents) <= _NUMPY_LABELS:
+        return partial(np.einsum, equation.letters())
+    *inputs, output = (
+        [i for i in term if equation.extents[i] != 1] for term in (*equation.inputs, equation.output)
+    )
+    letters, shape = (
+        Equation.numbered(inputs, output, equation.extents).letters(),
+        equation.shape(equation.output),
+    )
+
+    def run(*operands: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        target: Any = None if out is None else out.squeeze()
+        return np.reshape(np.einsum(letters, *map(np.squeeze, operands), out=target), shape)
 
     return run
 

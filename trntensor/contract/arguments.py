@@ -100,7 +100,7 @@ def split_arguments(args: Sequence[Any]) -> tuple[Subscripts, tuple[Any, ...]]:
         raise EinsumError("einsum needs subscripts and at least one operand")
     first, *rest = args
     if isinstance(first, bytes):
-        first = first.decode("latin-1")
+        first = first.decode("ascii", "backslashreplace")
     if isinstance(first, Terms):
         return first, tuple(rest)
     if isinstance(first, str):

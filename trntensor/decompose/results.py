@@ -14,6 +14,8 @@ from torch import Tensor
 
 from trntensor.contract.einsum import einsum
 from trntensor.errors import EinsumError
+from trntensor.runtime.operands import adopt
+from trntensor.saved import VERSION, Saved, restore
 
 Array: TypeAlias = Any  # a tensor or a NumPy array
 
@@ -40,7 +42,7 @@ def _in_letters(terms: tuple[tuple[int, ...], ...], output: tuple[int, ...]) -> 
     return f"{','.join(inputs)}->{result}"
 
 
-class Factored(Sequence[Any]):
+class Factored(Saved, Sequence[Any]):
     """A tensor held as factors. It unpacks into them, as a tuple would."""
 
     relative_error: float | None
@@ -64,12 +66,15 @@ class Factored(Sequence[Any]):
 
     @property
     def dtype(self) -> Any:
-        return self.as_network().tensors[-1].dtype
+        return self._arrays()[-1].dtype
 
     @property
     def stored_elements(self) -> int:
         """How many numbers the factors hold."""
-        return sum(math.prod(tensor.shape) for tensor in self.as_network().tensors)
+        return sum(math.prod(tensor.shape) for tensor in self._arrays())
+
+    def _arrays(self) -> Sequence[Array]:
+        return self.as_network().tensors
 
     def reconstruct(self) -> Array:
         """Build the full tensor."""
@@ -83,6 +88,29 @@ class Factored(Sequence[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._parts())
+
+    def _saved(self) -> dict[str, Any]:
+        self.as_network()  # what could not be loaded is not saved
+        return {
+            name: each.item() if isinstance(each, np.generic) else each for name, each in vars(self).items()
+        }
+
+    @classmethod
+    def _restored(cls, **fields: Any) -> Self:
+        kinds = {"relative_error": (float, int, type(None)), "iterations": (int,), "converged": (bool,)}
+        for name in kinds.keys() & fields.keys():
+            if not isinstance(fields[name], kinds[name]):
+                raise EinsumError(f"its {name} is a {type(fields[name]).__name__}")
+        result = cls(**fields)
+        for number, tensor in enumerate(result.as_network().tensors):
+            adopt(f"its part {number}", tensor)
+        return result
+
+    def __setstate__(self, state: Any) -> None:
+        """Earlier releases pickled the fields themselves, as a user's subclass still does."""
+        if type(self) in (CPResult, TuckerResult, TTResult):
+            state = vars(restore(type(self).__name__, VERSION, state))
+        vars(self).update(state)
 
     def _describe(self, **details: object) -> str:
         error = {} if self.relative_error is None else {"relative_error": f"{self.relative_error:.3g}"}
@@ -196,13 +224,26 @@ class TuckerResult(Factored):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TTResult(Factored):
-    """A chain of cores of shape (left bond, extent, right bond), whose outer two bonds are 1."""
+    """A chain of cores of shape (left bond, extent, right bond), whose outer two bonds are 1.
+
+    A core, or a slice of them, can be replaced as in a list. That sets `relative_error` to None.
+    """
 
     cores: list[Array]
     relative_error: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cores", _checked(self.cores, 3, "TT core"))
+        self._check_bonds()
+
+    def __setitem__(self, position: Any, value: Any) -> None:
+        """A sweep changes a bond one core at a time, so bonds are checked when the train is next used."""
+        cores = list(self.cores)
+        cores[position] = value
+        self.cores[:] = _checked(cores, 3, "TT core")
+        object.__setattr__(self, "relative_error", None)
+
+    def _check_bonds(self) -> None:
         bond = 1
         for site, core in enumerate(self.cores):
             if core.shape[0] != bond:
@@ -223,6 +264,7 @@ class TTResult(Factored):
         return tuple(core.shape[2] for core in self.cores[:-1])
 
     def as_network(self) -> Network:
+        self._check_bonds()
         sites = tuple(range(self.ndim))
         tensors = list(self.cores)
         terms: list[tuple[int, ...]] = [(self.ndim + site, site, self.ndim + site + 1) for site in sites]
@@ -245,6 +287,8 @@ class TTResult(Factored):
 
     def _parts(self) -> Sequence[Any]:
         return self.cores
+
+    _arrays = _parts
 
     def __repr__(self) -> str:
         return self._describe(ranks=self.ranks)

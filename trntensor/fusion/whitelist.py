@@ -67,6 +67,7 @@ _FUNCTIONS = {
 }
 _OURS = {
     *("einsum", "multi_einsum", "estimate_flops", "get_backend", "use_backend"),
+    *("tensordot", "matmul", "transpose", "einsum_path"),
     *("to_xla", "from_xla", "to_device", "from_device"),
     *("ao_to_mo_transform", "mp2_energy", "mp2_pair_energies"),
     *("cp_reconstruct", "tucker_reconstruct", "tt_reconstruct"),

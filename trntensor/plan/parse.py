@@ -1,6 +1,5 @@
 """From subscripts and shapes to an `Equation`: ellipses, implicit output and broadcasting."""
 
-import string
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from trntensor.ir.equation import Equation, Shape
 Term = tuple[Hashable, ...]  # labels, and `...` at most once
 
 _MAX_QUOTED = 200  # characters of an expression that an error repeats
+_FIRST_SYMBOL = "\u00c0"  # past 52 labels, opt_einsum and cotengra take every character from this one on
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ def _read_term(text: str, owner: str) -> Term:
                 )
             if character in "->":
                 raise EinsumError(f"the subscripts of {owner} have a stray {character!r}; write '->' once")
-            if character not in string.ascii_letters:
+            if not (character.isalpha() or character >= _FIRST_SYMBOL):
                 raise EinsumError(
-                    f"{character!r} in the subscripts of {owner} is not a label: use a-z and A-Z, "
+                    f"{character!r} in the subscripts of {owner} is not a label: use letters, "
                     "or the interleaved form for other labels"
                 )
             labels.append(character)

@@ -3,17 +3,16 @@
 import contextvars
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from trntensor.errors import EinsumError
+from trntensor.imports import ImportWatcher
 from trntensor.ir.ops import PRECISIONS
 from trntensor.plan.tolerance import read_tolerance
 from trntensor.pyscf.adapter import Results, contract
@@ -97,27 +96,18 @@ class _NumPy(ModuleType):
 _NUMPY = _NumPy("numpy")
 
 
-class _LateImports(MetaPathFinder):
-    """Patches the modules that are first imported inside a block, such as `pyscf.cc.ccsd_t_slow`."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if _is_coupled_cluster(name) else None
-        if spec is None or spec.loader is None:
-            return None
-        loader: Any = spec.loader
-
-        def exec_module(module: ModuleType) -> None:
-            del loader.exec_module  # back to the class's own
-            loader.exec_module(module)
-            with _lock:
-                if _blocks:
-                    _patch(name, module)
-
-        loader.exec_module = exec_module
-        return spec
+def _is_coupled_cluster(name: str) -> bool:
+    return f"{name}.".startswith("pyscf.cc.")
 
 
-_LATE_IMPORTS = _LateImports()
+def _patch_late(module: ModuleType) -> None:
+    """For the modules that are first imported inside a block, such as `pyscf.cc.ccsd_t_slow`."""
+    with _lock:
+        if _blocks:
+            _patch(module.__name__, module)
+
+
+_LATE_IMPORTS = ImportWatcher(_is_coupled_cluster, _patch_late)
 
 
 def _install() -> None:
@@ -157,7 +147,3 @@ def _replace(module: ModuleType, swaps: list[tuple[Any, Any]]) -> None:
 def _pyscf_modules() -> list[tuple[str, ModuleType]]:
     modules = sys.modules.copy().items()
     return [(name, module) for name, module in modules if name.startswith("pyscf.") and module is not None]
-
-
-def _is_coupled_cluster(name: str) -> bool:
-    return f"{name}.".startswith("pyscf.cc.")

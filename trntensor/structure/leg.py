@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trntensor.errors import EinsumError
+from trntensor.saved import Saved
 
 Charge = tuple[int, ...]
 
@@ -76,7 +77,7 @@ class Group:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Leg:
+class Leg(Saved):
     """An axis whose indices carry charges of an abelian group. `-leg` points the other way.
 
     Args:
@@ -119,6 +120,18 @@ class Leg:
         other = object.__new__(Leg)
         vars(other).update(vars(self), direction=-self.direction)
         return other
+
+    def _saved(self) -> dict[str, Any]:
+        charges = self.sectors if self.order is None else tuple(self.charges)
+        return {"charges": charges, "group": self.group, "direction": self.direction}
+
+    @classmethod
+    def _restored(cls, direction: Any = None, **fields: Any) -> "Leg":
+        if type(direction) is not int or abs(direction) != 1:
+            raise EinsumError("its direction is neither 1 nor -1")
+        if type(fields.get("charges")) not in (dict, tuple):
+            raise EinsumError("its charges are neither a dict nor a tuple")
+        return cls(**fields) if direction == 1 else -cls(**fields)
 
     def __len__(self) -> int:
         return sum(self.sizes)

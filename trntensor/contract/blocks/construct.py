@@ -22,7 +22,7 @@ from trntensor.structure.tensor import Structure, allowed, flows, group_of
 
 
 def construct(values: Any, given: Any, charge: Any, symmetry: Any, atol: Any) -> tuple[Structure, Tensor]:
-    legs = _read_legs(given)
+    legs = read_legs(given)
     group = group_of(legs)
     if group is None and charge is not None:
         raise EinsumError(f"charge={charge!r} needs a Leg among the legs")
@@ -33,7 +33,7 @@ def construct(values: Any, given: Any, charge: Any, symmetry: Any, atol: Any) ->
     return read(values, legs, total, read_symmetry_of(legs, symmetry), float(atol))
 
 
-def _read_legs(legs: Any) -> tuple[Axis, ...]:
+def read_legs(legs: Any) -> tuple[Axis, ...]:
     if not isinstance(legs, Sequence):
         raise EinsumError(f"legs must be a list of Legs and sizes, not {legs!r}")
     for axis, leg in enumerate(legs):

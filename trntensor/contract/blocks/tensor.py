@@ -15,6 +15,7 @@ from trntensor.contract.blocks import linalg
 from trntensor.contract.blocks.call import Stored, check_legs, densified, prepare_blocks
 from trntensor.contract.blocks.construct import construct, read_symmetry_of
 from trntensor.contract.blocks.operator import project, weighted
+from trntensor.contract.blocks.restore import restored_structure
 from trntensor.errors import CastingError, EinsumError, prefixed
 from trntensor.ir.equation import Shape
 from trntensor.ir.types import dtype_name
@@ -22,6 +23,7 @@ from trntensor.plan.parse import Subscripts, Terms
 from trntensor.runtime.dtypes import is_inexact
 from trntensor.runtime.operands import adopt_tensor, shape_of
 from trntensor.runtime.storage import as_tensor
+from trntensor.saved import Saved
 from trntensor.structure.layout import Layout, dense_layout, extents_of, layout_of
 from trntensor.structure.leg import Axis, Leg
 from trntensor.structure.pattern import Pattern, find
@@ -30,7 +32,7 @@ from trntensor.structure.tensor import Structure, common_charge, group_of
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
-class BlockTensor:
+class BlockTensor(Saved):
     """A tensor that stores only the blocks which conserve charge, and one of each symmetric pair.
 
     Args:
@@ -246,6 +248,22 @@ class BlockTensor:
                 "operand 1 is zero by its structure where operand 0 is not, and cannot divide it"
             )
         return quotient
+
+    def _saved(self) -> dict[str, Any]:
+        data, layout = self.data, self._layout
+        usual = layout_of(layout.sizes, layout.pattern, layout.symmetry)
+        if usual != layout or not self._tensor.is_contiguous():
+            data = as_given(project(self._tensor, layout, usual).contiguous(), [data])
+        blocks = tuple(
+            map(tuple, layout.pattern.blocks.tolist())
+        )  # as a tensor, `map_location` would move it
+        return dict(legs=self.legs, charge=self.charge, symmetry=self.symmetry, blocks=blocks, data=data)
+
+    @classmethod
+    def _restored(cls, **fields: Any) -> "BlockTensor":
+        tensor = object.__new__(cls)
+        vars(tensor).update(structure=restored_structure(**fields), data=fields["data"])
+        return tensor
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise CastingError("this call takes no BlockTensor: pass its .to_dense()")
