@@ -39,6 +39,7 @@ _EXPORTS = {
     "contract.residency": ("from_device", "from_xla", "to_device", "to_xla"),
     "fusion": ("CaptureError", "CaptureWarning", "capture"),
     "chemistry.transform": ("ao_to_mo_transform",),
+    "chemistry.jk": ("df_jk",),
     "chemistry.energy": ("mp2_energy", "mp2_pair_energies"),
     "decompose": (
         "CPResult",
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from trntensor import pyscf as pyscf
     from trntensor.chemistry.energy import mp2_energy as mp2_energy
     from trntensor.chemistry.energy import mp2_pair_energies as mp2_pair_energies
+    from trntensor.chemistry.jk import df_jk as df_jk
     from trntensor.chemistry.transform import ao_to_mo_transform as ao_to_mo_transform
     from trntensor.chemistry.xyz import read_xyz as read_xyz
     from trntensor.contract.blocks.tensor import BlockTensor as BlockTensor

@@ -64,11 +64,13 @@ def pair_sums(
 
     with call.arithmetic():
         compile_in = partial(compiled, (sums, inputs, result, call.precision, call.tolerance), None, build)
-        executable = _agreed(compile_in, context_of(values, call.limit_bytes, ranks.size), ranks)
+        executable = agreed_executable(compile_in, context_of(values, call.limit_bytes, ranks.size), ranks)
         return executable(*values, distributed=ranks.group)[0]
 
 
-def _agreed(compile_in: Callable[[Context], Executable], context: Context, ranks: Ranks) -> Executable:
+def agreed_executable(
+    compile_in: Callable[[Context], Executable], context: Context, ranks: Ranks
+) -> Executable:
     """Ranks need not have the same memory, so all compile for the one that has least."""
     try:
         executable = fitted(compile_in, context)

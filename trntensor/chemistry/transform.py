@@ -113,7 +113,7 @@ def _contract(
             eri = eri.numpy(force=True) if is_plain and call.home.type != "meta" else eri.to(call.home)
     if layout.name == "packed":
         is_watched = isinstance(eri, Tensor) and is_tracked([eri])
-        eri = _unpacked(eri, layout.nbasis) if is_watched else Packed(eri, layout.nbasis)
+        eri = unpacked_with_gradient(_NAME, eri, layout.nbasis) if is_watched else Packed(eri, layout.nbasis)
     # Float64 on the chip is split words, which only the precise formats take. "kahan" adds nothing else.
     is_split = call.is_resident and call.dtype in WIDE_DTYPES and call.precision == "fast"
     options = Options(
@@ -126,9 +126,9 @@ def _contract(
         return perform(EinsumCall(plan, options, operands, call.dtype, 1, 0, out, order), streams=True)
 
 
-def _unpacked(eri: Operand, nbasis: int) -> Tensor:
+def unpacked_with_gradient(name: str, eri: Operand, nbasis: int) -> Tensor:
     """Packed integrals as squares, by operations that autograd can follow."""
-    tensor = adopt_tensor(f"{_NAME}: eri", eri)
+    tensor = adopt_tensor(f"{name}: eri", eri)
     if is_resident(tensor) and tensor.itemsize > 4:  # the device cannot index split words or complex numbers
         return move(unpacked(tensor.cpu(), nbasis), tensor.dtype, place_of(tensor))
     return unpacked(tensor, nbasis)

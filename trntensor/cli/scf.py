@@ -15,7 +15,9 @@ from pyscf.lib.exceptions import BasisNotFoundError
 from trntensor.chemistry.xyz import Molecule
 from trntensor.cli.electrons import check_electrons
 from trntensor.cli.options import CommandError
+from trntensor.nki.device import device_for
 from trntensor.progress import progress
+from trntensor.pyscf.acceleration import accelerate
 from trntensor.pyscf.auxiliary import default_auxbasis, expand_autoaux, is_autoaux
 from trntensor.pyscf.cores import missing_core
 from trntensor.pyscf.mp2 import correlate
@@ -112,7 +114,8 @@ def converge(mol: Any, auxbasis: str | None) -> Any:
     """Run density-fitted RHF or UHF, by DIIS and, if that stalls, by the second-order solver."""
     method = scf.UHF if mol.spin else scf.RHF
     fit = expand_autoaux(mol, auxbasis, "SCF") if auxbasis else default_auxbasis(mol, "SCF")
-    mean_field = method(mol).density_fit(auxbasis=fit)
+    dtype = "float64" if device_for([]) is None else "float32"  # corrected to float64's energy
+    mean_field = accelerate(method(mol).density_fit(auxbasis=fit), dtype=dtype)
     # The temporary checkpoint file stays on: it spares `dfmp2` a Fock build.
     mean_field.set(max_cycle=_MAX_CYCLES, **_CONVERGENCE)
     with progress("SCF", _MAX_CYCLES, "cycle") as bar:

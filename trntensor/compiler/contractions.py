@@ -74,7 +74,13 @@ def loaded_bytes(kind: TensorType, dtype: Any, work: Any, on_chip: bool) -> int:
 
 
 def load(
-    graph: Graph, value: int, dtype: Any, work: Any, device: torch.device, is_pooled: bool = True
+    graph: Graph,
+    value: int,
+    dtype: Any,
+    work: Any,
+    device: torch.device,
+    is_pooled: bool = True,
+    unpacks: bool = True,
 ) -> int:
     """An operand as a dense tensor of dtype `work`. Unless it can stay resident, it goes to `device`."""
     kind = graph.types[value]
@@ -85,7 +91,7 @@ def load(
     stages = [there.but(dtype=work, format="tensor")]
     if dtype not in (kind.dtype, work):
         stages.insert(0, there.but(dtype=dtype, format="tensor"))
-    if kind.packed:
+    if kind.packed and unpacks:
         stages.append(stages[-1].but(packed=False))
     for stage in stages:
         if stage != graph.types[value]:

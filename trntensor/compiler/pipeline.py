@@ -23,6 +23,7 @@ from trntensor.compiler.prologues import fold_prologues
 from trntensor.compiler.share import share_work
 from trntensor.compiler.simplify import is_pipeline, separate_results, sink_slices, split_paths
 from trntensor.compiler.structures import lower_structures
+from trntensor.compiler.sums import expand_block_sums
 from trntensor.errors import MemoryLimitError
 from trntensor.interpreter import loops
 from trntensor.interpreter.routine import Routine
@@ -59,6 +60,7 @@ def passes(source: Program) -> dict[str, Pass]:
         "lower_structures": lower_structures,
         "lower_contractions": lower_contractions,
         "match_kernels": match_kernels,
+        "expand_block_sums": expand_block_sums,
         "share_work": share_work,
         "separate_results": lambda program, context: separate_results(source, program),
         "place": place,

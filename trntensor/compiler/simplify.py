@@ -6,7 +6,7 @@ from math import prod
 from trntensor.compiler.context import Context
 from trntensor.ir.equation import Equation
 from trntensor.ir.graph import Graph, rewrite
-from trntensor.ir.ops import CONTRACT, ELEMENTWISE, VIEW
+from trntensor.ir.ops import CONTRACT, ELEMENTWISE, PICK, VIEW
 from trntensor.ir.program import Program, Step
 from trntensor.nki.ops.transform.match import match
 from trntensor.plan.build import build_tree
@@ -16,7 +16,7 @@ from trntensor.runtime.dtypes import HALVES, WIDE_DTYPES, is_inexact
 def is_pipeline(program: Program) -> bool:
     """Whether one step's result feeds another. If not, there is nothing to fuse."""
     return any(
-        step.op != VIEW and program.memory[operand] in program.computed
+        step.op not in (VIEW, PICK) and program.memory[operand] in program.computed
         for step in program.steps
         for operand in step.operands
     )

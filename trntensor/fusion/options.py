@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trntensor.chemistry.energy import mp2_energy, mp2_pair_energies
+from trntensor.chemistry.jk import df_jk
 from trntensor.chemistry.transform import ao_to_mo_transform
 from trntensor.compiler.context import context_of
 from trntensor.compiler.contractions import Einsum
@@ -30,6 +31,7 @@ _OPTIONS_TAKEN = {
     contract_data: ("precision", "tolerance", "memory_limit", "distributed"),
     mp2_energy: ("precision", "tolerance", "memory_limit", "distributed"),
     mp2_pair_energies: ("precision", "tolerance", "memory_limit", "distributed"),
+    df_jk: ("precision", "tolerance", "memory_limit", "distributed"),
     ao_to_mo_transform: ("precision", "tolerance", "memory_limit"),
 }
 

@@ -69,7 +69,7 @@ _OURS = {
     *("einsum", "multi_einsum", "estimate_flops", "get_backend", "use_backend"),
     *("tensordot", "matmul", "transpose", "einsum_path"),
     *("to_xla", "from_xla", "to_device", "from_device"),
-    *("ao_to_mo_transform", "mp2_energy", "mp2_pair_energies"),
+    *("ao_to_mo_transform", "df_jk", "mp2_energy", "mp2_pair_energies"),
     *("cp_reconstruct", "tucker_reconstruct", "tt_reconstruct"),
 }
 DUCK_TYPED = frozenset({"as_network", "device", "dtype", "keys", "ndim", "shape", "size"})

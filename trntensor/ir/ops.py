@@ -1,6 +1,7 @@
 """The closed set of operations, and the precisions in which a contraction may run."""
 
 from dataclasses import dataclass
+from typing import Any
 
 # Sums, diagonals and products. A front end's may have any number of operands, and a compiled one has two
 # at most.
@@ -46,3 +47,18 @@ class PairSums:
     gaps: tuple[float, float] | None  # powers of two around every eps_vir - eps_occ, if they are known
 
     name = "pair_sums"
+
+
+@dataclass(frozen=True)
+class BlockSums:
+    """A call that the compiler expands into one loop: several sums over a long index of the same operands.
+
+    `body` is a program of pairwise contractions on whole tensors, whose types mark that index as loop 0.
+    Its results are the call's, and lack the index. Each block of an operand is read once for them all.
+    """
+
+    body: Any
+    dtype: object  # to which the operands are rounded
+    label: str  # of its progress bar
+
+    name = "block_sums"

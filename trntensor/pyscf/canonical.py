@@ -172,6 +172,8 @@ def _scratch_copy(mf: Any) -> Any:
     for name in ("with_df", "grids", "nlcgrids"):
         if (part := getattr(field, name, None)) is not None:
             setattr(field, name, part.copy())
+    if hasattr(getattr(field, "with_df", None), "unaccelerated"):  # a check is in float64, on any backend
+        field.with_df = field.with_df.unaccelerated()
     if field._eri is None:
         field.max_memory = 0  # one direct pass costs less than storing the four-centre integrals
     return field

@@ -19,9 +19,10 @@ _METHODS = ("get_jk", "get_j", "get_k", "get_veff", "get_fock")
 
 
 def is_overridden(mf: Any) -> bool:
-    """Whether code from outside PySCF has a part in the two-electron potential."""
+    """Whether code from outside PySCF and `accelerate` has a part in the two-electron potential."""
     return any(
-        name in vars(part) or not getattr(part, name).__module__.startswith("pyscf.")
+        name in vars(part)
+        or not getattr(part, name).__module__.startswith(("pyscf.", "trntensor.pyscf.accelerated_df"))
         for part in (mf, getattr(mf, "with_df", None))
         for name in _METHODS
         if hasattr(part, name)
