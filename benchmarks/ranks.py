@@ -30,9 +30,8 @@ def work(quick: bool) -> dict[str, Callable[..., torch.Tensor]]:
     }
 
 
-def rank_main(quick: bool) -> None:
+def best_seconds(rank: int, quick: bool) -> dict[str, list[float]]:
     """Time each call on rank 0 alone, while the other waits, and then on both."""
-    dist.init_process_group("gloo")
     best: dict[str, list[float]] = {}
     for name, call in work(quick).items():
         seconds = best[name] = [float("inf")] * 2
@@ -41,10 +40,16 @@ def rank_main(quick: bool) -> None:
             for together in (False, True):
                 dist.barrier()
                 start = time.perf_counter()
-                if together or dist.get_rank() == 0:
+                if together or rank == 0:
                     results.append(call(distributed=together))
                 seconds[together] = min(seconds[together], time.perf_counter() - start)
             check(f"{name} on two ranks against one", results[-1], results[0])
+    return best
+
+
+def rank_main(quick: bool) -> None:
+    dist.init_process_group("gloo")
+    best = best_seconds(dist.get_rank(), quick)
     if dist.get_rank() == 0:
         print(json.dumps(best))
     dist.destroy_process_group()

@@ -1,13 +1,7 @@
-"""Forks two ranks on loopback, which check a shared einsum of block tensors against a serial one."""
-
-import multiprocessing
-import os
-import sys
-from datetime import timedelta
+"""What each of two ranks runs: a shared einsum of block tensors against a serial one."""
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from trntensor import BlockTensor, EinsumError, Leg, einsum
 from trntensor.interpreter.structured import ProductsCall
@@ -15,8 +9,7 @@ from trntensor.interpreter.structured import ProductsCall
 LEG = Leg({0: 30, 1: 9, 2: 12, 3: 5})
 
 
-def check(rank, path):
-    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=60), 2, rank)
+def check(rank):
     a = BlockTensor({(q, q): torch.randn(n, n).double() for q, n in LEG.sectors.items()}, [LEG, -LEG])
     flops, bind = [], ProductsCall.bind_to
     ProductsCall.bind_to = lambda call, site: flops.append(call.step.flops) or bind(call, site)
@@ -31,16 +24,3 @@ def check(rank, path):
         torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), a.data) for each in results))
     with pytest.raises(EinsumError, match="same plan"):
         einsum("ij,jk->ki" if rank else "ij,jk->ik", a, a, distributed=True)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=check, args=(rank, sys.argv[1])) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    sys.exit(any(process.exitcode for process in ranks))

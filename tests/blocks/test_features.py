@@ -1,8 +1,6 @@
 """What block tensors share with dense operands: plans, limits, capture, ranks, precisions and the chip."""
 
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,9 @@ import pytest
 import torch
 
 import trntensor
+from tests.blocks import ranks
 from tests.blocks.cases import conserves
+from tests.processes import on_ranks
 from tests.slicing.test_limits import peak_bytes
 from trntensor import BlockTensor, Leg, einsum, plan_contraction
 from trntensor.structure import pattern
@@ -176,9 +176,7 @@ def test_higher_derivatives_and_transforms():
 
 
 def test_two_ranks_share_the_flops(tmp_path):
-    command = [sys.executable, "-m", "tests.blocks.ranks", str(tmp_path / "rendezvous")]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=180)
-    assert run.returncode == 0, run.stderr
+    assert on_ranks(ranks.check, 2, tmp_path) == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["point_group_mp2", "dmrg"])

@@ -1,9 +1,4 @@
-"""Forks three ranks on loopback, which check the shared energy and its gradients against a serial run."""
-
-import multiprocessing
-import os
-import sys
-from datetime import timedelta
+"""What each of three ranks runs: the shared energy and its gradients against a serial run."""
 
 import pytest
 import torch
@@ -13,8 +8,6 @@ from tests.chemistry.oracles import assert_near, energy, energy_inputs, pair_ene
 from trntensor import EinsumError, mp2_energy, mp2_pair_energies, use_backend
 from trntensor.backends.pair_sums import FusedPairs
 
-SIZE = 3
-
 
 def derivatives(inputs, **options):
     shared = torch.autograd.grad(mp2_energy(*inputs, **options) ** 2, inputs)
@@ -22,8 +15,7 @@ def derivatives(inputs, **options):
     return *shared, *torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
 
 
-def check(rank, path):
-    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=60), SIZE, rank)
+def check(rank):
     for nocc in (1, 7):  # with one pair, two ranks have no work
         inputs = [x.requires_grad_() for x in energy_inputs(nocc, 3, 4)]
         limit = [None, 3000, 10**6][rank]  # ranks need not have the same memory
@@ -54,18 +46,3 @@ def check(rank, path):
     with pytest.raises(EinsumError, match="same plan"):
         mp2_energy(*energy_inputs(2 + (rank == 1), 3, 4), distributed=True)
     dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    with use_backend("emulator"):  # what loads on first use is loaded once, for all ranks
-        derivatives([x.requires_grad_() for x in energy_inputs(1, 1, 1, torch.float32)])
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=check, args=(rank, sys.argv[1])) for rank in range(SIZE)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    sys.exit(any(process.exitcode for process in ranks))

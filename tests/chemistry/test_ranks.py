@@ -1,12 +1,10 @@
 """The energy's pairs, shared among real processes."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
+from tests.chemistry import ranks
+from tests.processes import on_ranks
 from trntensor.compiler.context import context_of
 from trntensor.compiler.pipeline import Executable
 from trntensor.ir.graph import Graph
@@ -18,9 +16,7 @@ from trntensor.runtime.ranks import Ranks
 
 
 def test_three_ranks_get_the_whole_energy_and_gradients(tmp_path):
-    command = [sys.executable, "-m", "tests.chemistry.ranks", str(tmp_path / "rendezvous")]
-    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=180)
-    assert run.returncode == 0, run.stderr
+    assert on_ranks(ranks.check, 3, tmp_path) == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("nocc", "size"), [(40, 2), (40, 3), (64, 16), (301, 64)])

@@ -2,15 +2,13 @@
 
 import os
 import signal
-import subprocess
-import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from tests.processes import exit_codes
 from trntensor import engine
 from trntensor.engine import Epilogue, Problem, Source, jit, target, threads
 from trntensor.engine.kernels import finish, gemm, launch, pack, stream
@@ -105,19 +103,18 @@ def test_a_signal_stops_a_product_that_would_take_hours(edge, two_threads):
         signal.signal(signal.SIGINT, before)
 
 
+def multiply_before_and_after_a_fork():
+    torch.set_num_threads(2)
+    a, b, c, d = torch.randn(4, 300, 300)
+    engine.bind(matmul(300, 300, 300), 2)(a, b, c)
+    if os.fork() == 0:
+        engine.bind(matmul(300, 300, 300), 2)(a, b, d)
+        os._exit(c.numpy().tobytes() != d.numpy().tobytes())
+    assert os.wait()[1] == 0
+
+
 def test_a_forked_child_gets_the_same_result():
-    program = """
-        import os, torch
-        from tests.engine.test_safety import engine, matmul
-        torch.set_num_threads(2)
-        a, b, c, d = torch.randn(4, 300, 300)
-        engine.bind(matmul(300, 300, 300), 2)(a, b, c)
-        if os.fork() == 0:
-            engine.bind(matmul(300, 300, 300), 2)(a, b, d)
-            os._exit(c.numpy().tobytes() != d.numpy().tobytes())
-        assert os.wait()[1] == 0
-    """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, timeout=100)
+    assert exit_codes(multiply_before_and_after_a_fork, ()) == [0]
 
 
 def test_a_new_shape_compiles_nothing():

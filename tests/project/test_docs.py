@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import trntensor
-from benchmarks import catalogue, harness
+from benchmarks import catalogue, harness, ranks
 from benchmarks.harness import MOLECULES, ROOT
 from benchmarks.pages import blocks, rewrite
+from tests.processes import on_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(
@@ -83,7 +84,14 @@ def test_each_benchmark_has_a_block_in_the_docs():
     assert sorted(blocks()) == sorted(catalogue.ALL)
 
 
-@pytest.mark.parametrize("benchmark", catalogue.ALL)
+def test_the_ranks_benchmark_agrees_with_one_rank(tmp_path):
+    assert on_ranks(ranks.best_seconds, 2, tmp_path, True) == [0, 0]
+
+
+# torchrun starts three interpreters. The test above runs that benchmark's work without it.
+@pytest.mark.parametrize(
+    "benchmark", [pytest.param(each, marks=[pytest.mark.slow] * (each == "ranks")) for each in catalogue.ALL]
+)
 def test_benchmarks_give_whole_tables_of_finite_figures(benchmark, run_tiny, tmp_path):
     text = run_tiny(benchmark)
     tables = [part.splitlines() for part in text.split("\n\n") if part.startswith("|")]

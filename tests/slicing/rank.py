@@ -1,11 +1,8 @@
-"""One rank of the distributed tests: `python rank.py RANK SIZE FOLDER`. It writes what it saw as JSON."""
+"""One rank of the distributed tests. It writes what it saw as JSON."""
 
 import json
 import os
 import signal
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,9 +136,6 @@ def disagreements(rank):
 
 
 def main(rank, size, folder):
-    torch.manual_seed(0)
-    address = (folder / "rendezvous").as_uri()
-    dist.init_process_group("gloo", address, timedelta(seconds=60), size, rank)
     seen = {check.__name__: check() for check in (results, gradients, energy, flops, captured)}
     seen["disagreements"] = disagreements(rank)
     a = whole(6 + (rank == 1))
@@ -158,7 +152,3 @@ def main(rank, size, folder):
     seen["death"] = failure(lambda: with_steps_seen(die, lambda: einsum("k,k", a, a, distributed=True)))
     (folder / f"{rank}.json").write_text(json.dumps(seen))
     os._exit(0)  # the group is broken, and cannot be shut down in order
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

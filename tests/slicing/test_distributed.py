@@ -1,13 +1,11 @@
 import json
-import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.processes import on_ranks
+from tests.slicing.rank import main
 from trntensor import EinsumError, einsum
 from trntensor.runtime.ranks import Ranks
 
@@ -16,20 +14,7 @@ from trntensor.runtime.ranks import Ranks
 def ranks(request, tmp_path_factory):
     """What each of some real processes saw. The last is killed in the middle of its last call."""
     size, folder = request.param, tmp_path_factory.mktemp("ranks")
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
-    command = [sys.executable, "-m", "tests.slicing.rank"]
-    processes = [
-        subprocess.Popen(
-            [*command, str(rank), str(size), folder], env=environment, cwd=Path(__file__).parents[2]
-        )
-        for rank in range(size)
-    ]
-    try:
-        codes = [process.wait(timeout=150) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    codes = on_ranks(main, size, folder, size, folder)
     assert codes == [0] * (size - 1) + [-signal.SIGKILL]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
