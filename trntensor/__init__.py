@@ -21,6 +21,7 @@ _EXPORTS = {
     "nki.emulator.errors": ("KernelWarning",),
     "runtime.resident": ("is_resident",),
     "chemistry.xyz": ("read_xyz",),
+    "chemistry.xyz_frames": ("read_frames",),
     "contract.einsum": ("einsum",),
     "contract.functions": ("einsum_path", "matmul", "tensordot", "transpose"),
     "contract.blocks.tensor": ("BlockTensor",),
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from trntensor.chemistry.jk import df_jk as df_jk
     from trntensor.chemistry.transform import ao_to_mo_transform as ao_to_mo_transform
     from trntensor.chemistry.xyz import read_xyz as read_xyz
+    from trntensor.chemistry.xyz_frames import read_frames as read_frames
     from trntensor.contract.blocks.tensor import BlockTensor as BlockTensor
     from trntensor.contract.einsum import einsum as einsum
     from trntensor.contract.functions import einsum_path as einsum_path

@@ -9,7 +9,8 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from trntensor.chemistry.xyz_comment import (
@@ -81,29 +82,42 @@ def read_xyz(path: str | os.PathLike[str], unit: str | None = None) -> Molecule:
 
     `unit` is "angstrom" or "bohr". By default it is the one that the file declares, or else angstrom.
     """
-    name = os.fspath(path)
-    name = name if name.isprintable() else repr(name)
+    with naming_errors(path), open(path, "rb") as file:
+        return parse_xyz(file.read(MAX_FILE_BYTES + 1), unit)
+
+
+@contextmanager
+def naming_errors(path: str | os.PathLike[str] | None) -> Iterator[None]:
+    """Make each failure to read a file an `XYZError` that starts with its path, if it has one."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise XYZError(f"{name}: {error.strerror}") from None
-    try:
-        return parse_xyz(data, unit)
-    except XYZError as error:
-        raise XYZError(f"{name}: {error}") from None
+        yield
+    except (OSError, XYZError) as error:
+        cause = str(getattr(error, "strerror", None) or error)
+        raise XYZError(cause if path is None else f"{printable(os.fspath(path))}: {cause}") from None
+
+
+def printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def check_unit(unit: str | None) -> None:
+    if unit is not None and unit not in ANGSTROMS_PER_UNIT:
+        raise ValueError(f'unit must be "angstrom" or "bohr", not {unit!r}')
 
 
 def parse_xyz(data: bytes, unit: str | None = None) -> Molecule:
     """As `read_xyz`, from a file's bytes."""
-    if unit is not None and unit not in ANGSTROMS_PER_UNIT:
-        raise ValueError(f'unit must be "angstrom" or "bohr", not {unit!r}')
+    check_unit(unit)
     if len(data) > MAX_FILE_BYTES:
         raise XYZError(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
-    lines = read_lines(data)
+    return molecule_of(read_lines(data), unit)
+
+
+def molecule_of(lines: list[Line], unit: str | None, title: Sequence[Line] = ()) -> Molecule:
+    """The molecule of one frame. `title` is what its file says of every frame."""
     rows = _atom_lines(lines)
     numbers = {row.number for row in rows}
-    comments = [line for line in lines if line.number not in numbers]
+    comments = [*(line for line in lines if line.number not in numbers), *title]
     columns = {column_count(line) for line in comments}
     scale = unit_in_angstroms([*comments, *map(_after_coordinates, rows)], unit)
     atoms = tuple(_atom(row, scale) for row in rows)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from trntensor.chemistry.xyz_lines import Line, quote
+from trntensor.chemistry.xyz_lines import Line, XYZError, quote
 
 ANGSTROMS_PER_UNIT = {"angstrom": 1.0, "bohr": 0.52917721092}  # PySCF's value of the bohr
 _SCALES = ANGSTROMS_PER_UNIT | {"nanometre": 10.0, "picometre": 0.01}
@@ -101,6 +101,18 @@ def unit_in_angstroms(comments: Sequence[Line], unit: str | None) -> float:
                 f"the comment speaks of nm or pm: declare units=nm or units=pm there, or {advice}"
             )
     return 1.0
+
+
+def declares_unit(comments: Sequence[Line]) -> bool:
+    return any(any(_declared_units(line)) for line in comments)
+
+
+def is_in_angstroms(comments: Sequence[Line]) -> bool:
+    """Whether these comments neither declare another unit nor put angstrom in doubt."""
+    try:
+        return unit_in_angstroms(comments, None) == 1
+    except XYZError:
+        return False
 
 
 def _plain(text: str) -> str:

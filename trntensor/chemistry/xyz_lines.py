@@ -65,14 +65,19 @@ class Line:
         return len(self.fields) > 1 and not re.search("[0-9]", "".join(self.fields[1:4]))
 
 
-def read_lines(data: bytes) -> list[Line]:
-    """The lines that hold anything. `splitlines` would also break a comment at a form feed."""
+def decode(data: bytes) -> charset_normalizer.CharsetMatch:
     decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MOST_MESS).best()
-    if decoded is None or "\0" in (text := str(decoded).translate(_TYPOGRAPHY)):
+    if decoded is None or "\0" in str(decoded):
         raise XYZError("this is not a text file")
+    return decoded
+
+
+def read_lines(data: bytes, first_line: int = 1) -> list[Line]:
+    """The lines that hold anything. `splitlines` would also break a comment at a form feed."""
+    text = str(decode(data)).translate(_TYPOGRAPHY)
     raws = (raw.strip() for ended in text.split("\n") for raw in ended.rstrip("\r").split("\r"))
     lines = []
-    for number, raw in enumerate(raws, 1):
+    for number, raw in enumerate(raws, first_line):
         if raw.replace(",", "").replace(";", "").strip():
             try:
                 lines.append(Line(number, raw, _fields(raw)))

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from trntensor import __version__
 from trntensor.chemistry.xyz import XYZError
-from trntensor.cli import mp2, plan
-from trntensor.cli.options import CommandError
-from trntensor.errors import BackendError, EinsumError
+from trntensor.cli import ccsd, mp2, plan
+from trntensor.cli.options import CommandError, error_text
+from trntensor.errors import TrntensorError
 
 _FAILED, _MISUSED = 1, 2
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
@@ -24,7 +24,7 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIG
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(_MISUSED, f"{self.prog}: error: {_one_line(message)} (see {self.prog} --help)\n")
+        self.exit(_MISUSED, f"{self.prog}: error: {error_text(message)} (see {self.prog} --help)\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,13 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         _discard_output()
         return _BROKEN_PIPE
-    except (CommandError, XYZError, EinsumError, BackendError) as error:
-        return _fail(str(error))
-    except MemoryError as error:
-        return _fail(f"out of memory: {error}" if str(error) else "out of memory")
+    except (CommandError, XYZError, TrntensorError, MemoryError) as error:
+        return _fail(error)
     except OSError as error:  # a full disk, most often
         _discard_output()
-        return _fail(str(error))
+        return _fail(error)
 
 
 def _run(arguments: Sequence[str] | None) -> int:
@@ -69,8 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="trntensor", description="A Trainium-first einsum planner with fused kernels.")
     parser.add_argument("--version", action="version", version=f"trntensor {__version__}")
     parser.set_defaults(run=None)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    mp2.configure(commands.add_parser("mp2", help="the DF-MP2 energy of a molecule in an XYZ file"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    mp2.configure(commands.add_parser("mp2", help="the DF-MP2 energies of molecules in XYZ files"))
+    ccsd.configure(commands.add_parser("ccsd", help="their DF-CCSD or DF-CCSD(T) energies"))
     plan.configure(commands.add_parser("plan", help="show how a contraction would run"))
     summary = "check the Neuron SDK and the chip, and say what is missing"
     doctor = commands.add_parser("doctor", help=summary, description=summary[0].upper() + summary[1:] + ".")
@@ -90,17 +89,13 @@ def _doctor(options: argparse.Namespace) -> int:
         return import_module("trntensor.doctor").compile_every_kernel()
 
 
-def _fail(message: str) -> int:
-    print(f"trntensor: error: {_one_line(message)}", file=sys.stderr)
+def _fail(error: Exception) -> int:
+    print(f"trntensor: error: {error_text(error)}", file=sys.stderr)
     return _FAILED
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"trntensor: warning: {_one_line(str(message))}", file=sys.stderr)
-
-
-def _one_line(message: str) -> str:
-    return " ".join(line.strip() for line in message.splitlines())
+    print(f"trntensor: warning: {error_text(message)}", file=sys.stderr)
 
 
 def _discard_output() -> None:

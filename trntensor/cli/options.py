@@ -3,7 +3,7 @@
 import argparse
 from contextlib import AbstractContextManager
 
-from trntensor.errors import EinsumError
+from trntensor.errors import EinsumError, TrntensorError
 from trntensor.ir.ops import PRECISIONS
 from trntensor.nki.backend import BACKENDS, KERNEL_BACKENDS, get_backend, use_backend
 from trntensor.plan.limits import parse_bytes
@@ -14,6 +14,14 @@ _DTYPE_NAMES |= {"fp64": "float64", "fp32": "float32", "fp16": "float16"}
 
 class CommandError(Exception):
     """Input that the command refuses. The message is shown as one line, with no traceback."""
+
+
+def error_text(error: BaseException | str) -> str:
+    """What went wrong, in one line."""
+    text = " ".join(line.strip() for line in str(error).splitlines())
+    if isinstance(error, MemoryError) and not isinstance(error, TrntensorError):
+        return f"out of memory: {text}" if text else "out of memory"
+    return text
 
 
 def add_execution_options(parser: argparse.ArgumentParser, dtypes: tuple[str, ...], dtype_help: str) -> None:
