@@ -23,6 +23,7 @@ from trntensor.nki import emulated, offline, profiling, sdk
 from trntensor.nki.backend import get_backend, use_backend
 from trntensor.nki.device import Device, current_device
 from trntensor.nki.fallback import Probe, sample
+from trntensor.nki.ops.coulomb_exchange import probe as coulomb_exchange
 from trntensor.nki.ops.gemm import probe as gemm
 from trntensor.nki.ops.grouped import probe as grouped
 from trntensor.nki.ops.pair_energy import probe as pair_energy
@@ -151,6 +152,7 @@ def every_probe() -> list[Probe]:
         *(gemm.probe(dtype, kernel) for kernel in gemm.GEMM_KERNELS for dtype in KERNEL_DTYPES),
         *map(grouped.probe, KERNEL_DTYPES),
         *(transform.probe(dtype, layout) for layout in ("mnP", "Pmn", "packed") for dtype in KERNEL_DTYPES),
+        *map(coulomb_exchange.probe, (False, True)),
         *map(pair_energy.probe, KERNEL_DTYPES),
         *SPLIT_PROBES,
         *map(region.probe, KERNEL_DTYPES),

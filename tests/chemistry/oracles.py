@@ -67,3 +67,21 @@ def least_bytes(call):
     with pytest.raises(MemoryLimitError) as refusal:
         call(1)
     return int(re.search(r"least that would do is (\d+) bytes", str(refusal.value))[1])
+
+
+def jk_inputs(layout, nbasis, nocc, naux, dtype=torch.float64, seed=0):
+    """Hermitian integrals and orbitals; and their J and K, by PySCF's convention, in double precision."""
+    generator = torch.Generator().manual_seed(seed)
+    eri, c_occ = (
+        torch.randn(shape, dtype=dtype, generator=generator)
+        for shape in ((naux, nbasis, nbasis), (nbasis, nocc))
+    )
+    eri = eri + eri.mH
+    square, c = (each.to(torch.promote_types(dtype, torch.float64)).numpy() for each in (eri, c_occ))
+    density = c @ c.conj().T
+    j, k = (
+        np.einsum(f"Pij,Pkl,{rest}", square, square, density, optimize=True) for rest in ("ji->kl", "jk->il")
+    )
+    rows, columns = torch.tril_indices(nbasis, nbasis)
+    eri = {"Pmn": eri, "mnP": eri.permute(1, 2, 0).contiguous(), "packed": eri[:, rows, columns]}[layout]
+    return (eri, c_occ), (torch.from_numpy(j), torch.from_numpy(k))

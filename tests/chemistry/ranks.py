@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.chemistry.oracles import assert_near, energy, energy_inputs, pair_energies
-from trntensor import EinsumError, mp2_energy, mp2_pair_energies, use_backend
+from tests.chemistry.oracles import assert_near, energy, energy_inputs, jk_inputs, pair_energies
+from trntensor import EinsumError, df_jk, mp2_energy, mp2_pair_energies, use_backend
 from trntensor.backends.pair_sums import FusedPairs
 
 
@@ -27,6 +27,15 @@ def check(rank):
     inputs = energy_inputs(3, 3, 4, torch.float32)
     with use_backend("emulator"):
         assert_near(mp2_energy(*inputs, distributed=dist.group.WORLD), energy(*inputs), 1e-5)
+
+    for naux in (1, 11):  # with one, two ranks have no work
+        operands, want = jk_inputs("packed", 5, 2, naux)
+        for found, right in zip(
+            df_jk(*operands, distributed=True, memory_limit=[None, 10**5, 10**6][rank]), want, strict=True
+        ):
+            assert_near(found, right, 1e-13)
+    alone = df_jk(operands[0] * (rank == 1), operands[1], distributed=True)[1]  # each reads only its share
+    assert_near(alone, df_jk(operands[0][4:8], operands[1])[1], 1e-13)
 
     computed, bind = [], FusedPairs.bind
 

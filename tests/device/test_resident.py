@@ -189,7 +189,7 @@ def test_rounding_on_request(report):
         (lambda: to_xla(torch.ones(2) * 1j, dtype=torch.float32), TypeError, "complex64"),
         (lambda: to_xla(torch.tensor([2**24 + 1])), BackendError, r"2\*\*24"),
         (lambda: to_xla(torch.eye(2).to_sparse()), BackendError, "to_dense"),
-        (lambda: to_xla(torch.empty(2**29, device="meta")), MemoryLimitError, "2 GiB"),
+        (lambda: to_xla(torch.empty(2**29, device="meta", requires_grad=True)), MemoryLimitError, "2 GiB"),
     ],
 )
 def test_what_cannot_go_up_is_refused_by_name(report, call, error, words):

@@ -113,6 +113,6 @@ def _program(
         return _Value(body, body.append(step, work.like(step.shape, loops)), work)
 
     sums = equations(einsum, *(_Value(body, number, work) for number in range(len(inputs))))
-    whole = BlockSums(body.finish([each.number for each in sums]), call.dtype, label)
+    whole = BlockSums(body.finish([each.number for each in sums]), call.dtype, work.place, label)
     graph, kinds = Graph(inputs), [result.but(shape=body.types[each.number].shape) for each in sums]
     return graph.finish(graph.unpack(Step(shaped(()), tuple(range(len(inputs))), CALL, (whole,)), kinds))

@@ -12,7 +12,7 @@ from trntensor.nki.backend import KERNEL_BACKENDS, get_backend
 from trntensor.nki.choice import chip_of
 from trntensor.nki.device import current_device, home_of
 from trntensor.nki.launch import Device
-from trntensor.nki.targets import Target
+from trntensor.nki.targets import MAX_TENSOR_BYTES, Target
 from trntensor.plan.schedule import Schedule
 from trntensor.runtime.resident import is_resident
 from trntensor.structure.steps import Slice
@@ -44,6 +44,10 @@ class Context:
     @property
     def forces_kernels(self) -> bool:
         return self.backend in KERNEL_BACKENDS
+
+    @property
+    def max_tensor_bytes(self) -> int:
+        return MAX_TENSOR_BYTES if self.home is None else self.home.target.max_tensor_bytes
 
     def device(self) -> Device:
         device = self.home or current_device()

@@ -118,7 +118,10 @@ class _Lowering:
         self.dtype: Any = result.dtype if einsum is None else einsum.dtype
         self.plan = None if einsum is None else einsum.plan
         own_limit = None if self.plan is None else self.plan.request.limit_bytes
-        self.limit = min((limit for limit in (budget, own_limit) if limit is not None), default=None)
+        # An operand in parts is joined a block at a time, and a block must be a tensor that the device holds.
+        has_parts = any(kind.format == "parts" for kind in self.kinds)
+        limits = (budget, own_limit, context.max_tensor_bytes - 1 if has_parts else None)
+        self.limit = min((limit for limit in limits if limit is not None), default=None)
         self.is_numpy = isinstance(self.dtype, np.dtype)
         # The type of the values between its steps, but for their shapes and dtype.
         places = [*self.kinds, result]
@@ -131,6 +134,7 @@ class _Lowering:
             "array" if self.is_numpy else "tensor",
         ).but(tracked=result.tracked)
         self.is_view = step.is_view and step.update is None and self.kinds[0].dtype == self.dtype
+        self.is_view &= not has_parts
         self.precision = "fast" if self.is_view else step.precision
 
     def emit(self) -> int:

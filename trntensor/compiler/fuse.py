@@ -79,6 +79,8 @@ def fuse(program: Program, context: Context) -> Program:
 def _is_fusable(program: Program, value: int) -> bool:
     """Whether a step can be computed a tile at a time."""
     step, kind = program.step(value), program.types[value]
+    if any(program.types[program.base(operand)].format == "parts" for operand in step.operands):
+        return False  # a region takes its inputs whole
     if step.op == CONTRACT:
         has_diagonal = any(len(set(term)) < len(term) for term in step.equation.inputs)
         return not (kind.tracked or step.constants or has_diagonal)

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trntensor.compiler.context import Context
-from trntensor.ir.equation import Equation
+from trntensor.compiler.sums import is_block_sums
+from trntensor.ir.equation import Equation, shaped
 from trntensor.ir.graph import Graph, rewrite
 from trntensor.ir.ops import CALL, CONTRACT, FOR_BLOCKS, TRANSFER
 from trntensor.ir.program import Program, Step
 from trntensor.ir.types import TensorType
 from trntensor.nki import payback
 from trntensor.nki.choice import Choice
+from trntensor.nki.ops.coulomb_exchange import match as coulomb_exchange
 from trntensor.nki.ops.transform.match import TwoIndexTransform, match
 from trntensor.runtime.dtypes import KERNEL_DTYPES, is_inexact
 
@@ -30,12 +32,36 @@ def match_kernels(program: Program, context: Context) -> Program:
             with payback.repeated(step.loop.domain.count):
                 body = match_kernels(step.loop.body, context)
             step = step.but(constants=(replace(step.loop, body=body),))
+        elif is_block_sums(step):
+            sums = step.constants[0]
+            step = step.but(constants=(replace(sums, body=_with_coulomb_exchange(sums.body, context)),))
         elif value in calls:
             step = calls[value].but(
                 operands=tuple(map(values.__getitem__, calls[value].operands)), update=step.update
             )
         values[value] = graph.append(step, program.types[value])
         return values[value]
+
+    return rewrite(program, rule)
+
+
+def _with_coulomb_exchange(program: Program, context: Context) -> Program:
+    """Have one kernel make each density's J and K, where its half-transformed integrals are made."""
+    made: dict[int | None, int] = {}
+
+    def rule(graph: Graph, value: int, step: Step) -> int | None:
+        assert context.chip is not None
+        if context.is_finite and (found := coulomb_exchange.match(program, value)) is not None:
+            choice = found.call.choose(
+                [program.types[each] for each in found.operands], context.chip, context.home
+            )
+            if choice is not None and choice.executor == "nki":
+                call = Step(
+                    shaped(()), found.operands, CALL, (found.call,), executor="nki", reason=choice.reason
+                )
+                kind = program.types[found.results[1]].but(place="chip")
+                made.update(zip(found.results, graph.unpack(call, [kind, kind]), strict=True))
+        return made.get(value)
 
     return rewrite(program, rule)
 

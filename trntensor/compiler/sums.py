@@ -16,7 +16,6 @@ from trntensor.ir.graph import Graph, renumbered, rewrite
 from trntensor.ir.ops import CALL, CONTRACT, PICK, BlockSums
 from trntensor.ir.program import BlockLoop, Buffer, Program, Step
 from trntensor.ir.types import TensorType
-from trntensor.nki.targets import MAX_TENSOR_BYTES
 from trntensor.plan.limits import shortfall
 from trntensor.runtime.dtypes import WIDE_DTYPES, wide_dtype
 from trntensor.runtime.machine import host
@@ -83,7 +82,8 @@ class _Expansion:
         types = self.source.types
         self.cut = [value for value in self.source.inputs if 0 in types[value].loops]
         self.extent = types[self.cut[0]].shape[types[self.cut[0]].loops.index(0)]
-        self.inner = types[self.source.results[0]]
+        # The type of the values between steps, but for their shapes. A kernel's own lie on the chip.
+        self.inner = types[self.source.results[0]].but(place=self.call.place)
         self.work: Any = self.inner.dtype
         self.is_dd = any(each.precision == "dd" for each in self.source.steps)
         self.on_chip = any(each.executor == "nki" for each in self.source.steps) or (
@@ -142,7 +142,7 @@ class _Expansion:
                     sizes.append(prod(kind.shape) // self.extent * each)
         largest_result = max(map(source.size_bytes, source.results))
         if self.on_chip:
-            most_bytes = context.home.target.max_tensor_bytes if context.home else MAX_TENSOR_BYTES
+            most_bytes = context.max_tensor_bytes
             if not all(source.types[value].resident for value in self.cut):
                 most_bytes = min(most_bytes, host().stream_bytes)
             most = (most_bytes - 1) // (max(sizes) * (PLANE_BYTES // 8 if self.is_dd else 1))

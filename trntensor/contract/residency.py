@@ -16,7 +16,8 @@ from trntensor.nki.device import current_device, home_of
 from trntensor.nki.launch import wide_error
 from trntensor.plan.tolerance import read_tolerance
 from trntensor.runtime.dtypes import WIDE_DTYPES, read_dtype
-from trntensor.runtime.operands import adopt_numbers
+from trntensor.runtime.operands import adopt_numbers, is_tracked
+from trntensor.runtime.parts import Parts, upload_in_parts
 from trntensor.runtime.resident import is_resident
 from trntensor.runtime.storage import as_tensor
 from trntensor.torch_internals import unwrapped
@@ -33,7 +34,8 @@ def to_xla(
 
     Float64 is refused unless `dtype` rounds it or `precision="dd"` splits it into float32 words. With no
     device runtime this warns once and returns its argument (as `dtype`, if that is given), so that one
-    script runs anywhere. Gradients flow back to the argument.
+    script runs anywhere. Gradients flow back to the argument. A tensor of 2 GiB or more is held in parts,
+    unless it requires a gradient or is to be split, when it is refused.
     """
     if isinstance(tensor, BlockTensor):
         return tensor.with_data(to_xla(tensor.data, dtype=dtype, precision=precision, tolerance=tolerance))
@@ -46,13 +48,21 @@ def to_xla(
     if precision not in ("fast", "dd"):
         raise EinsumError(f'to_xla takes precision="fast" or "dd", not {precision!r}')
     read_tolerance(tolerance, precision)  # the copy is exact, and so meets any
-    if dtype is not None:
-        tensor = _cast(as_tensor(tensor), read_dtype(dtype))
     device = current_device()
-    if device is None:
+    if device is None and dtype is None:
         _warn_no_runtime()
         return tensor
     tensor = as_tensor(tensor)
+    wanted = tensor.dtype if dtype is None else _cast_dtype(tensor, read_dtype(dtype))
+    if device is None:
+        _warn_no_runtime()
+        return tensor.to(wanted)
+    if isinstance(tensor, Parts) and wanted == tensor.dtype:
+        return tensor
+    is_too_large = tensor.numel() * wanted.itemsize >= device.target.max_tensor_bytes
+    if is_too_large and wanted not in WIDE_DTYPES and not (is_resident(tensor) or is_tracked([tensor])):
+        return upload_in_parts(device, tensor, wanted)
+    tensor = tensor if wanted == tensor.dtype else tensor.to(wanted)
     if tensor.dtype not in WIDE_DTYPES:
         return device.upload(tensor)
     if is_resident(tensor):
@@ -83,12 +93,12 @@ def _check_tensor(function: str, tensor: object) -> None:
         raise TypeError(f"{function} takes a torch tensor or a NumPy array, not {type(tensor).__name__}")
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype | np.dtype) -> Tensor:
+def _cast_dtype(tensor: Tensor, dtype: torch.dtype | np.dtype) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise CastingError(f"to_xla: no tensor can hold dtype {dtype}")
     if not torch.can_cast(tensor.dtype, dtype):
         raise CastingError(f"to_xla: casting {tensor.dtype} to {dtype} would lose more than precision")
-    return tensor.to(dtype)
+    return dtype
 
 
 @cache

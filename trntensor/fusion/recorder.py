@@ -73,7 +73,8 @@ class Recorder(TorchFunctionMode):
         if inference.changes_meaning():
             raise Unrecordable(f"{user_line()} is under autocast or one of torch.func's transforms")
         wanted = tensor.requires_grad and self._grad_enabled
-        kind = type_of(tensor).but(format="tensor", tracked=wanted, strides=tensor.stride())
+        kind = type_of(tensor).but(tracked=wanted, strides=tensor.stride())
+        kind = kind if kind.format == "parts" else kind.but(format="tensor")
         self.tensors.append(tensor)
         value, meta = self.graph.add_input(kind), meta_like(tensor)
         if (cast := self._cast(value, owner)) != value:

@@ -17,6 +17,7 @@ from trntensor.ir.types import TensorType
 from trntensor.nki.launch import Device, memory_order, untracked
 from trntensor.nki.ops.transform.driver import unpacked as unpacked_on_chip
 from trntensor.runtime.dtypes import NUMPY_DTYPES, WIDE_DTYPES
+from trntensor.runtime.parts import Parts
 from trntensor.runtime.storage import StoredBlock, as_tensor, read_array, read_block, write_array, write_block
 from trntensor.torch_internals import storage_id
 
@@ -89,6 +90,10 @@ def _stages(source: TensorType, target: TensorType, device: Callable[[], Device]
         yield lambda value: as_tensor(read_array(*_located(value), NUMPY_DTYPES.get(dtype, np.dtype("f4"))))
     elif source.format in ("array", "compressed"):
         yield lambda value: read_block(*_located(value))
+    elif source.format == "parts" and target.resident and target.format != "parts":
+        # A block within one part is a plain tensor already.
+        most_bytes = device().target.max_tensor_bytes
+        yield lambda value: value.joined(most_bytes) if isinstance(value, Parts) else value
     elif source.format == "planes":
         is_there = target.resident
         yield lambda value: complex_planes.decode(value, target.resident)

@@ -59,6 +59,7 @@ class BlockSums:
 
     body: Any
     dtype: object  # to which the operands are rounded
+    place: Any  # where the values between its steps belong
     label: str  # of its progress bar
 
     name = "block_sums"

@@ -17,6 +17,7 @@ Format = Literal[
     "flagged",  # a tensor with a lazy conjugate or negation, which takes a copy to resolve
     "array",  # NumPy's, or a file's
     "compressed",  # a dataset that is inflated a whole chunk at a time
+    "parts",  # a resident tensor too large for the device to address, of which a block must be joined
     "planes",  # a complex value on the chip, as its real and imaginary parts
     "kahan",  # a tuple of one float64 word
     "dd",  # a tuple of two

@@ -13,6 +13,7 @@ from trntensor.ir.equation import inverse
 from trntensor.ir.types import dtype_name
 from trntensor.nki.targets import MAX_TENSOR_BYTES, Target
 from trntensor.runtime.dtypes import WIDE_DTYPES
+from trntensor.runtime.parts import Parts
 from trntensor.torch_internals import is_transformed, unwrapped, version
 
 # The device moves integers through float32, which holds them exactly only this far.
@@ -51,6 +52,8 @@ class Device(ABC):
         """
         if self.holds(unwrapped(tensor)):
             return tensor
+        if isinstance(tensor, Parts):
+            return tensor.joined(self.target.max_tensor_bytes)
         copy = self._transfer(tensor, True)
         keep_host_copy(copy, tensor)
         return copy

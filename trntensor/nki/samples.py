@@ -93,15 +93,40 @@ def _layout_pass(c: Tensor, a: Tensor, *rest: Any) -> Iterator[Sample]:
         yield Sample(c.view(-1)[_offset(point, c_strides)], want, _rounding(want, c.dtype))
 
 
+def _square(matrix: Tensor, nbasis: int) -> Tensor:
+    """One P of the integrals, unpacked if it is a triangle."""
+    if matrix.ndim == 2:
+        return matrix.double()
+    is_stored = torch.ones(nbasis, nbasis, dtype=torch.bool).tril()
+    lower = torch.zeros(is_stored.shape, dtype=torch.float64).masked_scatter(is_stored, matrix.double())
+    return torch.where(is_stored, lower, lower.T)
+
+
+def _coulomb_exchange(out: Tensor, eri: Tensor, c_occ: Tensor, sums: Tensor, *_: Any) -> Iterator[Sample]:
+    """Some elements of the lower triangles, over both cores."""
+    nbasis, c_occ = len(c_occ), c_occ.double()
+    corners = [*points((nbasis, nbasis)), (nbasis - 1, 0)]
+    m, n = torch.tensor(list(map(max, corners))), torch.tensor(list(map(min, corners)))
+
+    def terms(matrix: Tensor, c: Tensor, density: Tensor) -> Tensor:
+        exchange = ((c.T @ matrix[:, m]) * (c.T @ matrix[:, n])).sum(0)
+        return torch.stack([(matrix * density).sum() * matrix[m, n], exchange])
+
+    old = sums.double()[:, :, m, n]
+    want, size = old.sum(0), old.abs().sum(0)
+    density, bound = c_occ @ c_occ.T, c_occ.abs() @ c_occ.abs().T
+    for stored in eri:
+        matrix = _square(stored, nbasis)
+        want, size = want + terms(matrix, c_occ, density), size + terms(matrix.abs(), c_occ.abs(), bound)
+    roundings = 4 * PARTITIONS + len(eri) + c_occ.numel() // PARTITIONS
+    yield Sample(out.double()[:, :, m, n].sum(0), want, roundings * _rounding(size, torch.float32) / 2)
+
+
 def _transform(b: Tensor, eri: Tensor, c_occ: Tensor, c_vir: Tensor, *_: Any) -> Iterator[Sample]:
     """Whole rows B[i, P, :]."""
     c_vir = c_vir.double()
     for i, p in points(b.shape[:2], 6):
-        matrix, column = eri[p].double(), c_occ[:, i].double()
-        if matrix.ndim == 1:
-            is_stored = torch.ones(len(c_vir), len(c_vir), dtype=torch.bool).tril()
-            lower = matrix.new_zeros(is_stored.shape).masked_scatter(is_stored, matrix)
-            matrix = torch.where(is_stored, lower, lower.T)
+        matrix, column = _square(eri[p], len(c_vir)), c_occ[:, i].double()
         half = column @ matrix
         roundings = 2 * PARTITIONS + sum(matrix.shape) // PARTITIONS
         error = roundings * _UNIT * (column.abs() @ matrix.abs()) + _rounding(half, b.dtype)
@@ -157,5 +182,6 @@ SAMPLERS: Mapping[str, Callable[..., Iterator[Sample]]] = {
     "transpose": _layout_pass,
     "ao_to_mo": _transform,
     "ao_to_mo_mnp": lambda b, eri, *rest: _transform(b, eri.permute(2, 0, 1), *rest),
+    "coulomb_exchange": _coulomb_exchange,
     "mp2_energy": _pair_sums,
 }

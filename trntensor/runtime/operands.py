@@ -12,6 +12,7 @@ from trntensor.errors import CastingError, EinsumError, LayoutError
 from trntensor.ir.equation import Shape
 from trntensor.ir.types import TensorType
 from trntensor.runtime.dtypes import CPU, dtype_of
+from trntensor.runtime.parts import Parts
 from trntensor.runtime.resident import is_resident
 from trntensor.runtime.storage import as_tensor, is_shareable, is_stored, read_block
 from trntensor.torch_internals import is_legacy_batched, is_transformed, unwrapped
@@ -104,7 +105,10 @@ def type_of(operand: Operand, tracked: bool = False) -> TensorType:
             shape, dtype_of(operand), CPU, "disk", "compressed" if is_compressed else "array", tracked=tracked
         )
     if is_resident(unwrapped(operand)):
-        return TensorType(shape, operand.dtype, operand.device, "chip", tracked=tracked)
+        in_parts = isinstance(unwrapped(operand), Parts)
+        return TensorType(
+            shape, operand.dtype, operand.device, "chip", "parts" if in_parts else "tensor", tracked=tracked
+        )
     # `is_grads_batched` hands the backward pass tensors that only ordinary operations can take.
     tracked = tracked or type(operand) not in PLAIN_TENSORS or is_legacy_batched(operand)
     is_flagged = operand.is_conj() or operand.is_neg()

@@ -1,0 +1,1 @@
+"""J and K of one density, in one pass over the integrals."""
