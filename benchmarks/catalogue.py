@@ -6,6 +6,7 @@ HOST = {
     "tccg": ("torch", "NumPy", "TBLIS"),
     "host_engine": ("torch", "NumPy"),
     "symmetry": ("torch", "NumPy"),
+    "scf": ("torch", "NumPy", "PySCF"),
     "dfmp2": ("torch", "NumPy", "PySCF"),
     "pyscf_ccsd": ("torch", "NumPy", "PySCF", "TBLIS"),
     "decompositions": ("torch", "NumPy"),
@@ -21,6 +22,7 @@ HOST = {
 MODELLED = (
     "modelled_gemm",
     "modelled_chemistry",
+    "modelled_jk",
     "modelled_dd",
     "modelled_capture",
     "modelled_compiling",

@@ -1,7 +1,6 @@
 """J and K on the host against PySCF's, and the whole `mp2` command against a PySCF script."""
 
 import json
-
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -33,7 +32,7 @@ def command_row(molecule: str, basis: str, rounds: int, run: Callable[..., str])
     }
     seconds = interleave(contenders, rounds)
     ours, peer = (json.loads(reports[name]) for name in contenders)
-    for name, tolerance in (("e_hf", 1e-11), ("e_corr", 1e-7)):
+    for name, tolerance in (("e_scf", 1e-11), ("e_corr", 1e-7)):
         check(f"the command's {name} against PySCF's", ours[name], peer[name], tolerance)
     return row(f"SCF and MP2, `{molecule}.xyz` in {basis}, the whole process", seconds)
 
@@ -62,9 +61,9 @@ def run(quick: bool) -> str:
             command_row("water_octamer", "aug-cc-pvdz", 2, in_fresh_process),
         ]
     method = (
-        "In float64, the best of several interleaved runs. `get_jk` is of an SCF's own density, from the same "
-        "integrals in memory, at (nbasis, nocc, naux). The last row is `trntensor mp2` against "
-        "`benchmarks/scf_script.py`, imports included, with the same fitting bases and thresholds. There only "
-        "the script has PySCF's best BLAS kernels, as the command sets none."
+        "In float64, the best of several interleaved runs. `get_jk` is of an SCF's own density, from the "
+        "same integrals in memory, at (nbasis, nocc, naux). The last row is `trntensor mp2` against "
+        "`benchmarks/scf_script.py`, imports included, with the same fitting bases and thresholds. There "
+        "only the script has PySCF's best BLAS kernels, as the command sets none."
     )
     return f"{method}\n\n{table(('Work', 'trntensor, s', 'PySCF, s', 'Speed-up'), rows)}"

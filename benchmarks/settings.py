@@ -32,14 +32,14 @@ def load(libraries: Sequence[str]) -> None:
     for module in ("numpy", "scipy.linalg", "torch"):
         import_module(module)
     if "PySCF" in libraries:
-        _load_pyscf()
+        load_pyscf()
     if "TBLIS" in libraries and find_spec("pytblis"):
         import_module("pytblis")
         if (asked := os.environ.get("BLIS_ARCH_TYPE")) and kernels.tblis() not in (asked, None):
             raise RuntimeError(f"TBLIS runs its {kernels.tblis()} kernels, and was asked for {asked}")
 
 
-def _load_pyscf() -> None:
+def load_pyscf() -> None:
     """Each OpenBLAS reads OPENBLAS_CORETYPE as it loads, so by now only PySCF's copy can."""
     widest = processor.widest_kernels()
     if widest:
