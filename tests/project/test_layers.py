@@ -30,7 +30,7 @@ LAYERS = [
     "__main__",
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
-METHODS = ("ccsd", "triples")  # the modules of chemistry/ that begin so are written with capture
+METHODS = ("triples",)  # the modules of chemistry/ that begin so are written with capture
 
 
 def layer_of(package, module="", *_):

@@ -143,8 +143,30 @@ def _bound(
 
 
 @dataclass(frozen=True)
+class ProductSum:
+    """The constant of a call that adds products into one result. Its operands are theirs, two for each."""
+
+    terms: tuple[tuple[Equation, float], ...]  # with the factor of each
+    dtype: torch.dtype
+    scratch_bytes: int | None
+
+    name = "product_sum"
+
+    def bind_to(self, site: Site) -> Function:
+        products = [Contraction(each, self.dtype).bind("C", self.scratch_bytes) for each, _ in self.terms]
+        factors = [factor for _, factor in self.terms]
+
+        def run(*operands: Tensor, out: Tensor | None = None) -> Tensor | None:
+            for at, (product, factor) in enumerate(zip(products, factors, strict=True)):
+                out = product(*operands[2 * at : 2 * at + 2], out=out, alpha=factor, beta=int(at > 0))
+            return out
+
+        return run
+
+
+@dataclass(frozen=True)
 class FusedProduct:
-    """The constant of a call that runs `body`: one product, with all that follows it as its epilogue."""
+    """The constant of a call that runs `body`: one product or none, and an epilogue with all the rest."""
 
     body: Program
     equation: Equation  # of the product
@@ -157,7 +179,9 @@ class FusedProduct:
     writes: tuple[tuple[int | None, ...], ...]  # the indices of each result
     limit_bytes: int | None
 
-    name = "fused_product"
+    @property
+    def name(self) -> str:
+        return "sweep" if self.epilogue.is_sweep else "fused_product"
 
     def _bound(self, sources: tuple[Source, ...], strides: Sequence[Shape], threads: int) -> engine.Bound:
         terms = [term for _, term in self.reads]

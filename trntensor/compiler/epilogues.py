@@ -10,8 +10,9 @@ from trntensor.backends import host
 from trntensor.backends.strided import FusedProduct
 from trntensor.engine import Epilogue, Node, Output
 from trntensor.engine.problem import COMPLEX_OPS, INPUT, MIRROR, NUMBER, PRODUCT, REAL_OPS
+from trntensor.ir.equation import Equation
 from trntensor.ir.ops import CONTRACT, COPIES, VIEW
-from trntensor.ir.program import Program
+from trntensor.ir.program import Program, Step
 from trntensor.runtime.dtypes import compute_dtype
 
 Axes = tuple[int | None, ...]  # the index that each axis follows, or None if it has size 1
@@ -37,7 +38,15 @@ def fold(body: Program, limit_bytes: int | None) -> FusedProduct | None:
     if engine.obstacle(dtype, *(kind.dtype for kind in body.types)) is not None:
         return None
     try:
-        return _Folder(body, products[0], dtype, limit_bytes).fold()
+        return _Folder(body, step, products[0], dtype, limit_bytes).fold()
+    except _DoesNotFold:
+        return None
+
+
+def fold_sweep(body: Program, limit_bytes: int | None) -> FusedProduct | None:
+    """Elementwise steps, and any sum at their end, as an epilogue that has no product."""
+    try:
+        return _Sweeper(body, limit_bytes).fold()
     except _DoesNotFold:
         return None
 
@@ -50,16 +59,21 @@ def _sums(body: Program, value: int) -> bool:
 class _Folder:
     """Indices are those of the product's own equation."""
 
-    def __init__(self, body: Program, product: int, dtype: torch.dtype, limit_bytes: int | None) -> None:
-        self.body, self.product, self.dtype, self.limit_bytes = body, product, dtype, limit_bytes
-        self.step = body.step(product)
-        self.axes = self._axes(product, self.step.equation.output)
+    def __init__(
+        self, body: Program, step: Step, product: int | None, dtype: torch.dtype, limit_bytes: int | None
+    ) -> None:
+        self.body, self.step, self.product = body, step, product
+        self.dtype, self.limit_bytes = dtype, limit_bytes
+        self.axes = () if product is None else self._axes(product, step.equation.output)
         self.nodes: list[Node] = []
         self.known: dict[tuple[int, Axes], int] = {}
         self.numbers: list[float] = []
         self.mirror: tuple[int, int] | None = None
+        self.reads = self._factors()
+
+    def _factors(self) -> list[tuple[int, Axes]]:
         terms = zip(self.step.operands, self.step.equation.inputs, strict=True)
-        self.reads = [self._input(operand, self._axes(operand, term)) for operand, term in terms]
+        return [self._input(operand, self._axes(operand, term)) for operand, term in terms]
 
     def fold(self) -> FusedProduct:
         outputs, writes = zip(*map(self._output, self.body.results), strict=True)
@@ -114,6 +128,10 @@ class _Folder:
         index_of = {
             index: theirs for index, theirs in zip(pending[0][1], self.axes, strict=True) if index is not None
         }
+        return self._written(root, index_of)
+
+    def _written(self, root: int, index_of: dict[int, int | None]) -> tuple[Output, Axes]:
+        step, kind = self.body.step(root), self.body.types[root]
         axes = tuple(map(index_of.get, step.equation.output))
         if not _sums(self.body, root):
             return Output(self._node(root, axes), kind.dtype), axes
@@ -181,3 +199,20 @@ class _Folder:
                 self.numbers.append(float(number))
                 arguments.insert(position, self._add(NUMBER, dtype, len(self.numbers) - 1))
         return self._add(op, dtype, *arguments)
+
+
+class _Sweeper(_Folder):
+    """Indices are those of the last step. The first input stands in for both factors, and is not read."""
+
+    def __init__(self, body: Program, limit_bytes: int | None) -> None:
+        (root,) = body.results
+        extents = body.step(root).equation.extents
+        indices = tuple(range(len(extents)))
+        step = Step(Equation((indices, ()), indices, extents, ()), ())
+        super().__init__(body, step, None, compute_dtype(body.types[root].dtype), limit_bytes)
+
+    def _factors(self) -> list[tuple[int, Axes]]:
+        return [(0, (None,) * len(self.body.shape(0)))] * 2
+
+    def _output(self, root: int) -> tuple[Output, Axes]:
+        return self._written(root, {index: index for index, n in enumerate(self.step.shape) if n > 1})

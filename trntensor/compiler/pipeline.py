@@ -18,6 +18,7 @@ from trntensor.compiler.layouts import order_intermediates
 from trntensor.compiler.match import match_kernels
 from trntensor.compiler.memory import held_bytes, plan_buffers
 from trntensor.compiler.pairs import expand_pair_sums
+from trntensor.compiler.permuted import fuse_permuted
 from trntensor.compiler.place import place
 from trntensor.compiler.prologues import fold_prologues
 from trntensor.compiler.share import share_work
@@ -55,6 +56,7 @@ def passes(source: Program) -> dict[str, Pass]:
         "sink_slices": sink_slices,
         "order_intermediates": order_intermediates,
         "fuse_formulas": fuse_formulas,
+        "fuse_permuted": fuse_permuted,
         "fuse": fuse,
         "expand_pair_sums": expand_pair_sums,
         "lower_structures": lower_structures,

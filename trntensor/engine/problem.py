@@ -75,6 +75,11 @@ class Epilogue(NamedTuple):
         return Epilogue((Node(PRODUCT, product),), (Output(0, result, summed),))
 
     @property
+    def is_sweep(self) -> bool:
+        """Whether it reads only its own inputs, so that there is no product to form."""
+        return all(node.op not in (PRODUCT, MIRROR) for node in self.nodes)
+
+    @property
     def inputs(self) -> list[torch.dtype]:
         """The dtypes of the tensors that it reads, which are numbered without gaps."""
         found = {node.arguments[0]: node.dtype for node in self.nodes if node.op == INPUT}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from trntensor.engine import jobs, packed, streamed
+from trntensor.engine import jobs, packed, streamed, swept
 from trntensor.engine.frames import A, B, C
 from trntensor.engine.jobs import LINE_BYTES, Planned, ceil_to
 from trntensor.engine.ordering import Group, by_stride, finest, size
@@ -24,7 +24,7 @@ _CYCLES_PER_SECOND = 3e9
 _CALL_SECONDS = 1e-5
 _MIN_SYMMETRIC_EDGE = 48
 
-Form = packed.Shape | streamed.Shape
+Form = packed.Shape | streamed.Shape | swept.Shape
 
 
 class Stage(NamedTuple):
@@ -67,7 +67,9 @@ def choose(target: Target, problem: Problem) -> tuple[float, Form]:
         results = groups[0] + groups[1] + groups[2]
         return 0, streamed.Shape([], results, groups[3], False, 0, 1)
     forms: list[Form] = []
-    if problem.is_pinned:
+    if problem.epilogue.is_sweep and batch * m * n > 1 == k:
+        forms.append(swept.shape(groups[0] + groups[1] + groups[2]))
+    elif problem.is_pinned:
         forms.append(packed.shape(target, dtype, groups, False, pinned=True))
     else:
         if len(problem.sources) == 2 and max(m, n) > 1:
@@ -174,11 +176,14 @@ def schedule(
         is_long = may_cut and ARITHMETIC[problem.dtype] != wide and extents[3] > 8 * packed.NARROW_TERMS
         parts = packed.divide(problem, form, threads, may_cut, finely and not is_long)
         is_cut = parts[3] > 1 or is_long
+    elif isinstance(form, swept.Shape):
+        parts, is_cut, is_symmetric = swept.divide(form, threads, finely), False, False
     else:
         parts = streamed.divide(form, threads, may_cut, finely)
         is_cut, is_symmetric = parts[1] * parts[3] > 1, False
     builder = _Builder(target, problem, threads, scratch_bytes)
     if is_cut and prod(parts) > threads:  # each share would have a copy
+        assert not isinstance(form, swept.Shape)
         parts = (
             packed.divide(problem, form, threads, may_cut, False)
             if isinstance(form, packed.Shape)
@@ -191,6 +196,8 @@ def schedule(
         builder.stages.append(Stage(reflection, (C, C), False))
     if isinstance(form, packed.Shape):
         words = f"{target.name} tiles"
+    elif isinstance(form, swept.Shape):
+        words = f"{target.name} vectors in blocks"
     else:
         words = f"{target.name} vectors {'along the sum' if form.inner else 'across the results'}"
     packs = builder.stages[0].job.packs[:: -1 if form.is_swapped else 1]
@@ -208,7 +215,7 @@ class _Builder:
         self, form: Form, parts: list[int], is_cut: bool, has_plain_factors: bool, is_upper: bool
     ) -> None:
         problem, tensors = self.problem, list(range(self.count))
-        names = ("batch", "m", "n") if isinstance(form, packed.Shape) else ("results",)
+        names = ("results",) if isinstance(form, streamed.Shape) else ("batch", "m", "n")
         later: list[tuple[int, list[Loop], torch.dtype, Epilogue, list[int]]] = []
         if is_cut:  # the whole product is a sum, and the epilogue waits for it
             wide = widest(problem.dtype)
@@ -246,6 +253,8 @@ class _Builder:
                 k_block,
                 is_upper,
             )
+        elif isinstance(form, swept.Shape):
+            job = swept.plan(self.target, problem, form, parts, self.threads, room, slot_bytes)
         else:
             job = streamed.plan(self.target, problem, form, parts, self.threads, room, slot_bytes)
         if form.is_swapped:

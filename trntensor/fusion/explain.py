@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trntensor.backends.strided import FusedProduct
+from trntensor.backends.strided import FusedProduct, ProductSum
 from trntensor.compiler.formulas import FusedFormula
 from trntensor.compiler.memory import held_bytes
 from trntensor.compiler.pipeline import Executable
@@ -65,7 +65,7 @@ def _is_formula(step: Step) -> bool:
 def _region_executor(step: Step) -> str | None:
     if step.op == FOR_BLOCKS and step.loop.level == "tile":
         return "nki" if any(inner.executor == "nki" for inner in step.loop.body.steps) else "host"
-    if step.op == CALL and isinstance(step.constants[0], FusedProduct):
+    if step.op == CALL and isinstance(step.constants[0], FusedProduct | ProductSum):
         return "host"
     return "nki" if _is_generated(step) or _is_formula(step) else None
 

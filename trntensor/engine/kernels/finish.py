@@ -4,7 +4,7 @@ from math import factorial, log
 
 import torch
 
-from trntensor.engine.frames import BROADCAST, CONTIGUOUS, C, Job
+from trntensor.engine.frames import BROADCAST, CONTIGUOUS, SCATTERED, C, Job
 from trntensor.engine.kernels import elements
 from trntensor.engine.kernels.elements import Number
 from trntensor.engine.kernels.emit import WORD, Function, Module, Value, Variable
@@ -13,6 +13,7 @@ from trntensor.engine.problem import INPUT, MIRROR, NUMBER, PRODUCT, Epilogue, N
 from trntensor.engine.target import Target
 
 _PREFETCH_BYTES = 2048
+_SWEEP_PREFETCH_BYTES = 1024
 _ROWS_AHEAD = 8
 _FACTORS = 4  # the parts of alpha and beta come before a call's other numbers
 
@@ -40,6 +41,15 @@ class _Generator:
         self.walks = {
             t: fn.constant(walks[t - C]) if walks else fn.entry(address + self.job.walks, t) for t in tensors
         }
+        # A sweep's time is all here, so it finds where an input's run starts once, and not for each vector.
+        self.is_sweep = epilogue.is_sweep
+        self.hoisted = {
+            t: walks[t - C]
+            for t in tensors
+            if self.is_sweep and walks and t >= self.first_input and walks[t - C] != SCATTERED
+        }
+        self.corners: dict[int, Value] = {}
+        self.constants: dict[int, Number] = {}
         self.numbers = [fn.load(numbers + at * WORD, "double") for at in range(_FACTORS + epilogue.numbers)]
 
     def generate(self) -> Module:
@@ -53,7 +63,7 @@ class _Generator:
             aheads = {
                 t: base + fn.entry(self.m_tables + job.m_table_bytes * t, row + _ROWS_AHEAD)
                 for t, base in self.bases.items()
-                if t >= self.first_input
+                if t >= self.first_input and t not in self.hoisted
             }
             for start, run in fn.runs(self.first, self.columns, job.c_period):
                 sums = {
@@ -61,9 +71,11 @@ class _Generator:
                     for tensor, output in enumerate(outputs, C)
                     if output.summed
                 }
+                self._hoist(starts, start)
                 for column, length in fn.vectors(start, run, self.lanes):
                     product = self.block + row * job.block_row_bytes + column * self.dtype.itemsize
-                    fn.prefetch(product + job.block_row_bytes * 2)
+                    if not self.is_sweep:
+                        fn.prefetch(product + job.block_row_bytes * 2)
                     for tensor, ahead in aheads.items():
                         with fn.when(self.walks[tensor].differs(BROADCAST)):
                             fn.prefetch(ahead + fn.load(self._table(tensor, column + row % self.lanes)))
@@ -82,12 +94,27 @@ class _Generator:
                         self._add_at(starts[tensor] + fn.load(self._table(tensor, start)), total, None)
         return fn.module
 
+    def _hoist(self, starts: dict[int, Value], column: Value) -> None:
+        for tensor, how in self.hoisted.items():
+            dtype = self.epilogue.inputs[tensor - self.first_input]
+            address = starts[tensor] + self.fn.load(self._table(tensor, column))
+            if how == BROADCAST:
+                self.constants[tensor] = elements.broadcast(self.fn, dtype, address, self.lanes)
+            else:
+                self.corners[tensor] = address - column * dtype.itemsize
+
     def _table(self, tensor: int, column: Value) -> Value:
         return self.n_tables + self.job.n_table_bytes * tensor + column * WORD
 
     def _walk(
         self, dtype: torch.dtype, tensor: int, start: Value, column: Value, length: Value | None
     ) -> Number:
+        if tensor in self.constants:
+            return self.constants[tensor]
+        if tensor in self.corners:
+            address = self.corners[tensor] + column * dtype.itemsize
+            self.fn.prefetch(address + _SWEEP_PREFETCH_BYTES)
+            return elements.load(self.fn, dtype, address, self.lanes, length)
         table = self._table(tensor, column)
         return elements.walk(self.fn, dtype, self.walks[tensor], start, table, self.lanes, length)
 

@@ -167,7 +167,7 @@ class _Packer:
         rows = [
             elements.load(self.fn, self.source.dtype, address, self.side, length) for address in addresses
         ]
-        return list(zip(*(_transposed(list(part)) for part in zip(*rows, strict=True)), strict=True))
+        return list(zip(*(transposed(list(part)) for part in zip(*rows, strict=True)), strict=True))
 
     def unpack_triangle(self, is_by_rows: bool) -> None:
         """Two more tables give the position in the triangle of each lane and of each k.
@@ -220,7 +220,7 @@ class _Packer:
                         self.put(place, each, (real, *(is_mirrored.select(-x, x) for x in imaginary)))
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     """Transpose a square by exchanging blocks of 1, 2, 4... lanes."""
     side, block = len(rows), 1
     while block < side:
