@@ -9,6 +9,7 @@ HOST = {
     "scf": ("torch", "NumPy", "PySCF"),
     "dfmp2": ("torch", "NumPy", "PySCF"),
     "pyscf_ccsd": ("torch", "NumPy", "PySCF", "TBLIS"),
+    "pyscf_methods": ("torch", "NumPy", "PySCF", "TBLIS"),
     "decompositions": ("torch", "NumPy"),
     "overhead": ("torch", "NumPy"),
     "ccsd": ("torch", "NumPy", "PySCF", "TBLIS"),

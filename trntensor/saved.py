@@ -74,7 +74,7 @@ class _Array:
         import numpy as np
         import torch
 
-        native = np.require(self._array, self._array.dtype.newbyteorder("="), "CAW")
+        native = np.require(self._array, self._array.dtype.newbyteorder("="), ("C", "A", "W"))
         return restore_array, (torch.from_numpy(native),)
 
 

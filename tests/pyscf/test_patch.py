@@ -8,9 +8,12 @@ from functools import cache
 import h5py
 import numpy as np
 import pytest
-from pyscf import cc, gto, lib, scf
+import torch
+from pyscf import adc, cc, gto, lib, scf
 from pyscf.cc import ccsd, ccsd_t_slow, gccsd, gintermediates, rccsd
 
+import trntensor
+from trntensor import engine
 from trntensor.nki import profile
 from trntensor.pyscf import adapter, patch_einsum
 
@@ -51,6 +54,36 @@ def test_triples():
     with patch_einsum() as stats:
         got = ccsd_t_slow.kernel(solver, eris)
     assert got == pytest.approx(ccsd_t_slow.kernel(solver, eris), abs=1e-14) and stats.calls > 50
+
+
+@pytest.mark.parametrize("spin", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_adc_and_gradients(spin):
+    def solve():
+        energies = adc.ADC(mean_field(spin)).set(method="adc(3)").kernel(nroots=2)[0]
+        return [*energies, *cc.CCSD(mean_field(spin)).run().nuc_grad_method().kernel().ravel()]
+
+    with patch_einsum():
+        got = solve()
+    assert got == pytest.approx(solve(), abs=1e-8)
+
+
+@pytest.mark.skipif(
+    bool(engine.obstacle(torch.float64) or engine.native().matrix_unit(torch.float64)),
+    reason="these products are torch's here",
+)
+def test_short_products_stay_on_one_thread(monkeypatch):
+    asked, bind = [], engine.bind
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(engine, "bind", lambda problem, n, room: asked.append(n) or bind(problem, 1, room))
+    trntensor.clear_plan_cache()
+    with patch_einsum():
+        for edge in (100, 200, 700):
+            a = rng.random((edge, edge // 8, 8))
+            got = lib.einsum("aij,bji->ab", a, a.transpose(0, 2, 1).copy())
+            np.testing.assert_allclose(got, np.tensordot(a, a, ((1, 2), (1, 2))))
+    trntensor.einsum("ij,jk", rng.random((200, 40)), rng.random((40, 200)))
+    trntensor.clear_plan_cache()
+    assert asked == [1, 1, 4, 4]
 
 
 def test_everything_is_restored_after_an_exception():
@@ -112,7 +145,6 @@ def test_pyscfs_operands_and_options(tmp_path):
 
 
 def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone(monkeypatch):
-    monkeypatch.setattr(adapter, "_SMALL_ELEMENTS", 0)
     monkeypatch.setattr(adapter, "RECYCLED_BYTES", 1)
     with patch_einsum():
         first = lib.einsum("ijk,kjl->li", A, B)

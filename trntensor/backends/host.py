@@ -14,9 +14,11 @@ from trntensor.backends.torch_ops import bind_contraction, with_numbers
 from trntensor.ir.nest import is_one_gemm
 from trntensor.ir.ops import CONTRACT, COPIES
 from trntensor.ir.program import Step
+from trntensor.runtime.machine import least_threaded_seconds
 
 # Up to this many elements in each tensor, torch's own operations finish before the engine has started.
 SMALL_ELEMENTS = 2**14
+_ONE_THREAD_POINTS = 2**13  # a product that no BLAS shares among threads
 _MIN_VENDOR_EDGE = 64  # of a product that a matrix unit takes
 _MIN_TRANSPOSED_EDGE = 512  # of one that is worth copying into its order
 
@@ -72,7 +74,15 @@ def bind_strided(
             return update(out, value, alpha, beta)
         return value * alpha if alpha != 1 else value.clone() if step.is_view else value
 
-    return by_torch
+    if step.flops <= _ONE_THREAD_POINTS or why_torch(step, dtype) is not None:
+        return by_torch
+    by_engine = Contraction(step.equation, dtype).bind(order, step.scratch_bytes)
+
+    def run(*operands: Tensor, **update: Any) -> Tensor:
+        """Torch cannot be asked to keep one product on one thread, and the engine can."""
+        return (by_engine if least_threaded_seconds.get() else by_torch)(*operands, **update)
+
+    return run
 
 
 def resolved(tensor: Tensor) -> Tensor:

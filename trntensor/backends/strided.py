@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from trntensor.engine import Epilogue, Problem, Source, Triangle
 from trntensor.ir.equation import Equation, Indices, Role, Shape
 from trntensor.ir.nest import Loop, contiguous_strides, strides_in_order
 from trntensor.ir.program import Program, Step
+from trntensor.runtime.machine import least_threaded_seconds
 from trntensor.runtime.workspace import new_result
 from trntensor.torch_internals import is_zero_tensor
 
@@ -65,6 +67,15 @@ class Contraction:
         equation = self.equation
         return len(equation.inputs) == 2 and len(equation.output) == len(equation.extents)
 
+    @cached_property
+    def seconds(self) -> float:
+        """A rough time on one thread."""
+        loops = loops_of(self.equation, (), ())
+        extents = [
+            prod(loop.extent for loop in loops if loop.role == role) for role in ("batch", "m", "n", "k")
+        ]
+        return engine.seconds(extents, self.dtype, 1)
+
     def result_order(self, strides: Sequence[Shape]) -> Indices:
         """The result's indices in the memory order that is cheapest to write, outermost first."""
         equation = self.equation
@@ -102,7 +113,8 @@ class Contraction:
             else:
                 increment_version(out)
             layouts = tuple([(x.stride(), x.dtype, x.is_conj(), x.is_neg()) for x in operands])
-            key = (layouts, None if out is None else out.stride(), torch.get_num_threads())
+            is_alone = (least := least_threaded_seconds.get()) and self.seconds < least
+            key = (layouts, None if out is None else out.stride(), 1 if is_alone else torch.get_num_threads())
             if (found := known.get(key)) is None:
                 if len(known) >= _MAX_LAYOUTS:
                     known.clear()

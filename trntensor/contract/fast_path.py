@@ -13,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trntensor.backends.host import bind_strided, uses_engine
+from trntensor.backends import numpy_ops
+from trntensor.backends.host import bind_strided, is_small, uses_engine
 from trntensor.backends.site import Function
+from trntensor.backends.torch_ops import bind_contraction
 from trntensor.compiler.context import context_of
 from trntensor.compiler.pipeline import Executable, compiled
 from trntensor.contract.call import Call, is_tame
 from trntensor.contract.gradient import is_made_of_torch
-from trntensor.contract.signature import bind
+from trntensor.contract.signature import bind, steps_of
 from trntensor.interpreter.binding import is_strided
 from trntensor.ir.ops import FOR_BLOCKS
 from trntensor.ir.program import Step
@@ -31,20 +33,24 @@ from trntensor.runtime.resident import OnDevice, is_resident
 from trntensor.runtime.storage import as_tensor, is_shareable
 
 _UNWIDENED = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_MAX_BOUND_STEPS = 7  # that are bound with no passes, and so keep every intermediate to the end
 
 
 def fast_function(call: Call) -> Function | None:
     """A function of the operands or, with `alpha`, `out` or `order`, of (operands, alpha, beta, out)."""
     dtype, given = call.dtype, [*call.operands, *([] if call.out is None else [call.out])]
-    held = dtype if call.gives_tensor else NUMPY_DTYPES.get(dtype)  # type: ignore[arg-type]
+    gives_tensor = call.gives_tensor
+    held = dtype if gives_tensor else NUMPY_DTYPES.get(dtype)  # type: ignore[arg-type]
     if isinstance(dtype, np.dtype) or any(
-        not _is_keyed(each, call.gives_tensor) or each.dtype != held for each in given
+        not _is_keyed(each, gives_tensor) or each.dtype != held for each in given
     ):
         return None
     updates = call.out is not None or call.order is not None or call.alpha != 1
     if updates and not is_inexact(dtype):
         return None
-    if (product := _lone_product(call)) is not None:
+    if call.out is None and not gives_tensor and (function := _on_arrays(call, updates)) is not None:
+        return function
+    if (product := _lone_product(call, updates)) is not None:
         return _around_product(product, call, updates)
     # Stand-ins for the factors make one program serve all of them. They are passed as they come.
     factors = (2, 0 if call.out is None else 2) if updates else (1, 0)
@@ -97,8 +103,61 @@ def fast_function(call: Call) -> Function | None:
     return run
 
 
-def _lone_product(call: Call) -> Function | None:
-    """The host engine's function for a call that is one product and no more, which no pass would change.
+def _on_arrays(call: Call, updates: bool) -> Function | None:
+    """The planned steps of a call on arrays, bound one by one, if they are too small for any pass to change.
+
+    A solver meets hundreds of shapes, each a few times, and the passes take longer than all of those runs.
+    """
+    plan, dtype = call.plan, call.dtype
+    if plan.request.precision != "fast" or dtype not in _UNWIDENED or 0 in plan.equation.extents:
+        return None
+    assert isinstance(dtype, torch.dtype)
+    steps, own = steps_of(plan), NUMPY_DTYPES[dtype]
+    if len(steps) > _MAX_BOUND_STEPS or (updates and steps[-1].is_view) or context_of(()).chip:
+        return None
+    functions = []
+    for step in steps:
+        if step.is_view or numpy_ops.is_small(step, own):
+            functions.append(numpy_ops.bind_contraction(step, own))
+        elif len(steps) > 1 and prod(step.shape) <= numpy_ops.SMALL_POINTS:
+            functions.append(_through_tensors(bind_strided(step, dtype)))
+        else:
+            return None
+    function = functions[0] if len(steps) == 1 else _in_turn(steps, functions)
+    has_axes, is_ordered = bool(plan.equation.output), call.order is not None
+    if not updates:
+        return function if has_axes else lambda *arrays: function(*arrays)[()]
+
+    def update(arrays: Sequence[np.ndarray], alpha: float, beta: float, out: None) -> Any:
+        if alpha != 1 and not is_tame(alpha, dtype):
+            return None
+        result = function(*arrays)
+        if alpha != 1:
+            with np.errstate(all="ignore"):
+                result = np.multiply(result, float(alpha), order="C")
+        return result[()] if not has_axes else np.ascontiguousarray(result) if is_ordered else result
+
+    return update
+
+
+def _through_tensors(function: Function) -> Function:
+    return lambda *arrays: function(*map(as_tensor, arrays)).numpy()
+
+
+def _in_turn(steps: Sequence[Step], functions: Sequence[Function]) -> Function:
+    pairs = [(function, step.operands) for step, function in zip(steps, functions, strict=True)]
+
+    def run(*arrays: np.ndarray) -> np.ndarray:
+        values = list(arrays)
+        for function, operands in pairs:
+            values.append(function(*map(values.__getitem__, operands)))
+        return values[-1]
+
+    return run
+
+
+def _lone_product(call: Call, updates: bool) -> Function | None:
+    """The host's function for a call that is one product and no more, which no pass would change.
 
     Running the passes to find that out takes longer than a product of a million multiply-adds.
     """
@@ -114,9 +173,13 @@ def _lone_product(call: Call) -> Function | None:
     )
     if not is_on_cpu or not step.is_primitive or 0 in plan.equation.extents or context_of(()).chip:
         return None
-    if prod(step.shape) * dtype.itemsize > host().unchecked_bytes or not uses_engine(step, dtype):
+    if prod(step.shape) * dtype.itemsize > host().unchecked_bytes and call.out is None:
         return None
-    return bind_strided(step, dtype, call.order)
+    if uses_engine(step, dtype):
+        return bind_strided(step, dtype, call.order)
+    if not is_small(step, dtype):
+        return None
+    return bind_strided(step, dtype, call.order) if updates else bind_contraction(step, dtype, "cpu")
 
 
 def _around_product(product: Function, call: Call, updates: bool) -> Function:

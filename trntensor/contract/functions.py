@@ -72,7 +72,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     if len(order) != rank:
         raise EinsumError(f"transpose: axes {order} must name each of the operand's {rank} axes")
     if isinstance(a, np.ndarray | np.generic):
-        return a.transpose(order)
+        return np.transpose(a, order)
     if isinstance(a, Tensor):
         return a.permute(order)
     if isinstance(a, BlockTensor):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from string import ascii_letters
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trntensor.backends import numpy_ops
 from trntensor.compiler.context import Context, context_of
 from trntensor.compiler.contractions import Einsum
 from trntensor.compiler.pipeline import Executable, compiled, fitted
@@ -23,7 +23,7 @@ from trntensor.runtime.dtypes import CPU, NUMPY_DTYPES, Dtype, compute_dtype, dt
 from trntensor.runtime.operands import Operand, Packed, addressed, type_of
 from trntensor.runtime.resident import is_resident
 
-# Over this few points, NumPy's plain loops are done before arrays could be made tensors.
+# Over this few points, NumPy's plain loops on integers are done before arrays could be made tensors.
 _TINY_POINTS = 2**12
 
 
@@ -145,7 +145,7 @@ def bind(
         and not isinstance(operands[0], Tensor)
         or are_arrays
         and alpha == 1
-        and _is_tiny(plan, operands, dtype)
+        and _is_numpys(plan, operands, dtype)
         and context_of(()).chip is None
     ):
         dtype = operands[0].dtype
@@ -182,18 +182,25 @@ def _check_devices(plan: Plan, operands: Sequence[Operand], out: Any) -> None:
         raise EinsumError(f"{quote(plan.request.subscripts)}: {places}")
 
 
-def _is_tiny(plan: Plan, arrays: Sequence[np.ndarray], dtype: Dtype) -> bool:
-    request, extents = plan.request, plan.equation.extents
-    if len(arrays) > 2 or not 0 < prod(extents) <= _TINY_POINTS or len(extents) > len(ascii_letters):
+def steps_of(plan: Plan) -> Sequence[Step]:
+    """A plan's steps. Most calls are one step, and need no tree."""
+    step = Step(plan.equation, tuple(range(len(plan.equation.inputs))))
+    return (step,) if step.is_primitive else plan.steps
+
+
+def _is_numpys(plan: Plan, arrays: Sequence[np.ndarray], dtype: Dtype) -> bool:
+    """Whether arrays are so small that they stay arrays."""
+    request, own = plan.request, arrays[0].dtype
+    if (request.precision, request.limit_bytes, request.unroll, request.ranks) != ("fast", None, (), 1):
         return False
-    is_plain = (request.precision, request.limit_bytes, request.unroll, request.ranks) == (
-        "fast",
-        None,
-        (),
-        1,
-    )
-    is_native = isinstance(dtype, torch.dtype) and compute_dtype(dtype) == dtype
-    return is_plain and is_native and all(array.dtype == NUMPY_DTYPES.get(dtype) for array in arrays)  # type: ignore[arg-type]
+    if not isinstance(dtype, torch.dtype) or compute_dtype(dtype) != dtype:
+        return False
+    if any(array.dtype != NUMPY_DTYPES.get(dtype) for array in arrays):
+        return False
+    if is_inexact(dtype):
+        return all(numpy_ops.is_small(step, own) for step in steps_of(plan))
+    extents = plan.equation.extents
+    return len(arrays) <= 2 and 0 < prod(extents) <= _TINY_POINTS
 
 
 def _factors(dtype: Dtype, *factors: complex) -> list[complex]:

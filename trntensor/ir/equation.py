@@ -1,7 +1,8 @@
 """An einsum over integer indices."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import chain
 from math import prod
 from string import ascii_letters
 from typing import Literal
@@ -21,10 +22,10 @@ class Equation:
     labels: tuple[Hashable, ...] = field(compare=False)  # what the user called each index
 
     def shape(self, indices: Iterable[int]) -> Shape:
-        return tuple(self.extents[index] for index in indices)
+        return tuple(map(self.extents.__getitem__, indices))
 
     def size(self, indices: Iterable[int]) -> int:
-        return prod(self.extents[index] for index in indices)
+        return prod(map(self.extents.__getitem__, indices))
 
     def spell(self) -> str:
         """Write the equation as subscripts, in the user's labels."""
@@ -35,7 +36,8 @@ class Equation:
 
     def letters(self) -> str:
         """Write the equation as subscripts that NumPy and torch read. It has at most 52 indices."""
-        return replace(self, labels=tuple(ascii_letters[: len(self.extents)])).spell()
+        *inputs, output = ["".join(map(ascii_letters.__getitem__, t)) for t in (*self.inputs, self.output)]
+        return f"{','.join(inputs)}->{output}"
 
     @staticmethod
     def numbered(
@@ -45,13 +47,13 @@ class Equation:
         labels: Sequence[Hashable] | None = None,
     ) -> "Equation":
         """Renumber indices by first appearance, so that equal work gives equal values."""
-        order = list(dict.fromkeys(index for term in (*inputs, output) for index in term))
-        number = {index: position for position, index in enumerate(order)}
+        order = tuple(dict.fromkeys(chain(*inputs, output)))
+        number = {index: position for position, index in enumerate(order)}.__getitem__
         return Equation(
-            tuple(tuple(number[index] for index in term) for term in inputs),
-            tuple(number[index] for index in output),
-            tuple(extents[index] for index in order),
-            tuple(index if labels is None else labels[index] for index in order),
+            tuple([tuple(map(number, term)) for term in inputs]),
+            tuple(map(number, output)),
+            tuple(map(extents.__getitem__, order)),
+            order if labels is None else tuple(map(labels.__getitem__, order)),
         )
 
 

@@ -68,6 +68,8 @@ def _read(text: str) -> Terms:
 
 
 def _read_term(text: str, owner: str) -> Term:
+    if text.isalpha():
+        return tuple(text)
     labels: list[Hashable] = []
     for position, part in enumerate(text.split("...")):
         if position:
@@ -132,6 +134,8 @@ def _replace_ellipsis(term: Term, labels: Term, owner: str) -> Term:
 
 def _expand(term: Term, shape: Shape, operand: int) -> Term:
     named = len(term) - term.count(...)
+    if named == len(term) == len(shape):
+        return term
     full = _replace_ellipsis(term, _ellipsis(len(shape) - named), f"operand {operand}")
     if len(full) != len(shape):
         labels = ", ".join(repr(label) for label in term if label is not ...)
@@ -143,18 +147,22 @@ def _expand(term: Term, shape: Shape, operand: int) -> Term:
 
 
 def _output(terms: Terms, ellipsis: Term) -> Term:
-    counts: Counter[Any] = Counter(label for term in terms.inputs for label in term if label is not ...)
+    named: list[Any] = [label for term in terms.inputs for label in term if label is not ...]
     if terms.output is None:
+        counts = Counter(named)
         try:
             return (*ellipsis, *sorted(label for label, count in counts.items() if count == 1))
         except TypeError:
             raise EinsumError(
                 "these labels cannot be sorted into an implicit output: give the output"
             ) from None
-    for label, count in Counter(label for label in terms.output if label is not ...).items():
-        if count > 1:
+    unused = set(named)
+    for label in terms.output:
+        if label in unused:
+            unused.remove(label)
+        elif label in named:
             raise EinsumError(f"label {label!r} is repeated in the output")
-        if label not in counts:
+        elif label is not ...:
             raise EinsumError(f"output label {label!r} is in no operand")
     return _replace_ellipsis(terms.output, ellipsis, "the output")
 

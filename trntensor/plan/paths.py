@@ -66,14 +66,14 @@ def read_optimize(value: Any) -> Optimize:
 
 
 def find_path(equation: Equation, optimize: Optimize) -> Path:
-    network = Network.of(equation)
-    count = len(network.inputs)
+    count = len(equation.inputs)
     if isinstance(optimize, tuple):
-        return from_positions(network, optimize)
+        return from_positions(Network.of(equation), optimize)
     if optimize == IN_ORDER or count <= 2:
         return tuple((count + step - 1 if step else 0, step + 1) for step in range(count - 1))
     if optimize == "auto":
         return best_path(equation)
+    network = Network.of(equation)
     if optimize == "greedy":
         return greedy(network)
     if optimize == "optimal":

@@ -16,6 +16,7 @@ _WINDOW = 7  # leaves of a subtree that is searched again exactly
 _MAX_WINDOWS = 32
 _FLOPS_PER_WINDOW = 10**6  # a window is not worth its time on less
 _MAX_SHARING = 100_000  # pairs of operands with a common index, all of which opt_einsum's greedy weighs
+_PATHS_OF_THREE = (((0, 1), (2, 3)), ((0, 2), (1, 3)), ((1, 2), (0, 3)))
 
 
 def best_path(equation: Equation) -> Path:
@@ -43,6 +44,8 @@ def exact(network: Network) -> Path:
     path = greedy(network)
     if len(path) < 2:
         return path
+    if len(path) == 2:
+        return min(path, *_PATHS_OF_THREE, key=network.cost)
     # Indices that have the same holders act as one, and the search is quicker with fewer. It would set
     # scalars aside and multiply them in last, which an index common to all prevents.
     terms = (*network.inputs, network.output)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from dataclasses import replace
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -11,13 +11,19 @@ import numpy as np
 from trntensor.contract.arguments import Options, split_arguments
 from trntensor.contract.call import perform, prepare
 from trntensor.contract.einsum import einsum
+from trntensor.ir.equation import Shape
+from trntensor.plan.cache import MAXSIZE
+from trntensor.plan.parse import Subscripts, parse
 from trntensor.runtime.dtypes import NUMPY_DTYPES
+from trntensor.runtime.machine import least_threaded_seconds
 
-# Below this bound on a result's elements, einsum's fast path saves more than reordering the result costs.
-_SMALL_ELEMENTS = 2**20
+_IGNORED = ("optimize", "_contract", "DEBUG")  # these tune PySCF's own einsum, and leave the answer as it is
 # malloc reuses smaller blocks by itself. Larger ones it maps afresh, and the OS zeroes every page.
 RECYCLED_BYTES = 2**25
 MAX_IDLE_BYTES = 2**30
+# PySCF's OpenMP threads spin for milliseconds after each of its own loops, and torch's are another pool. A
+# short product would wait longer for their cores than it takes, and then hold up PySCF's next loop.
+_LEAST_THREADED_SECONDS = 1e-3
 
 
 class Results:
@@ -63,21 +69,33 @@ def _take_back(owner: weakref.ref[deque[np.ndarray]], memory: np.ndarray) -> Non
 def contract(
     arguments: tuple[Any, ...], given: dict[str, Any], accuracy: dict[str, Any], results: Results
 ) -> Any:
-    """Callers hand results to C code and add to them in place, so a new result is C-contiguous."""
-    # PySCF's `optimize` and `_contract` tune its own einsum, and leave the answer as it is.
-    options = {name: value for name, value in given.items() if name not in ("optimize", "_contract", "DEBUG")}
+    """Callers hand results to C code and add to them in place, so a new result is C-contiguous.
+
+    Run it in a context of its own.
+    """
+    least_threaded_seconds.set(_LEAST_THREADED_SECONDS)
+    options = {name: value for name, value in given.items() if name not in _IGNORED} if given else {}
     if options.get("out") is not None:
         return einsum(*arguments, **accuracy, **options)
     options.pop("beta", None)
     subscripts, operands = split_arguments(arguments)
     if len(operands) == 1 or "order" in options:  # one operand may give a view, which callers write through
         return einsum(*arguments, **accuracy, **options)
-    if prod(prod(np.shape(operand)) for operand in operands) <= _SMALL_ELEMENTS:
-        result = einsum(*arguments, **accuracy, **options)
-        return np.ascontiguousarray(result) if result.ndim else result
+    if all([type(operand) is np.ndarray for operand in operands]):
+        size = _result_size(subscripts, tuple([operand.shape for operand in operands]))
+        if size * operands[0].itemsize < RECYCLED_BYTES:
+            return einsum(subscripts, *operands, order="C", **accuracy, **options)
+    options.pop("out", None)
     call = prepare(subscripts, operands, Options.read(**accuracy), order="C", **options)
     equation = call.plan.equation
-    if equation.output:
-        dtype = call.dtype if isinstance(call.dtype, np.dtype) else NUMPY_DTYPES[call.dtype]
-        call = replace(call, out=results.empty(equation.shape(equation.output), dtype))
-    return perform(call)
+    if not equation.output:
+        return perform(call)
+    dtype = call.dtype if isinstance(call.dtype, np.dtype) else NUMPY_DTYPES[call.dtype]
+    out = results.empty(equation.shape(equation.output), dtype)
+    return einsum(subscripts, *call.operands, out=out, **accuracy, **options)
+
+
+@lru_cache(maxsize=4 * MAXSIZE)
+def _result_size(subscripts: Subscripts, shapes: tuple[Shape, ...]) -> int:
+    equation = parse(subscripts, shapes)
+    return equation.size(equation.output)

@@ -35,6 +35,9 @@ class _Block:
     results: Results
 
 
+# The modules whose large contractions include calls of `numpy.einsum`.
+_NUMPY_CALLERS = ("pyscf.cc.", "pyscf.adc.", "pyscf.grad.ccsd.", "pyscf.grad.uccsd.")
+
 _lock = threading.RLock()
 _blocks: list[_Block] = []  # those that are open, the newest last
 _swaps: list[tuple[Any, Any]] = []  # (PySCF's function, its stand-in)
@@ -42,7 +45,7 @@ _swaps: list[tuple[Any, Any]] = []  # (PySCF's function, its stand-in)
 
 @contextmanager
 def patch_einsum(*, precision: str = "fast", tolerance: float | None = None) -> Iterator[EinsumStats]:
-    """Inside the block, send `lib.einsum`, its aliases, and `numpy.einsum` in `pyscf.cc` through trntensor.
+    """Inside the block, send `lib.einsum`, its aliases, and CC's and ADC's `numpy.einsum` through trntensor.
 
     The patch is for the whole process, since PySCF contracts in threads of its own. Blocks may nest and
     overlap; when the last one ends, however it ends, everything is put back.
@@ -67,37 +70,36 @@ def patch_einsum(*, precision: str = "fast", tolerance: float | None = None) -> 
 
 def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     def patched(*arguments: Any, **options: Any) -> Any:
-        thread = threading.get_ident()
+        thread, block = threading.get_ident(), None
         with _lock:
-            blocks = list(_blocks)
-            for block in blocks:
-                block.stats.calls += 1
-        if not blocks:  # someone kept a reference
+            for each in _blocks:  # the newest of this thread's, or else the newest
+                each.stats.calls += 1
+                if block is None or each.thread == thread or block.thread != thread:
+                    block = each
+        if block is None:  # someone kept a reference
             return original(*arguments, **options)
-        block = next((block for block in reversed(blocks) if block.thread == thread), blocks[-1])
-        if block.thread != thread:
-            return block.context.copy().run(contract, arguments, options, block.accuracy, block.results)
-        block.context = contextvars.copy_context()
-        return contract(arguments, options, block.accuracy, block.results)
+        if block.thread == thread:
+            block.context = contextvars.copy_context()
+        return block.context.copy().run(contract, arguments, options, block.accuracy, block.results)
 
     patched.__wrapped__ = original  # type: ignore[attr-defined]
     return patched
 
 
 class _NumPy(ModuleType):
-    """NumPy as `pyscf.cc` sees it. The real module must keep its einsum, on which `lib.direct_sum` relies."""
+    """NumPy as those modules see it. The real one must keep its einsum, on which `lib.direct_sum` relies."""
 
     einsum = staticmethod(_stand_in(np.einsum))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(np, name)
+        return vars(self).setdefault(name, getattr(np, name))
 
 
 _NUMPY = _NumPy("numpy")
 
 
-def _is_coupled_cluster(name: str) -> bool:
-    return f"{name}.".startswith("pyscf.cc.")
+def _calls_numpy(name: str) -> bool:
+    return f"{name}.".startswith(_NUMPY_CALLERS)
 
 
 def _patch_late(module: ModuleType) -> None:
@@ -107,7 +109,7 @@ def _patch_late(module: ModuleType) -> None:
             _patch(module.__name__, module)
 
 
-_LATE_IMPORTS = ImportWatcher(_is_coupled_cluster, _patch_late)
+_LATE_IMPORTS = ImportWatcher(_calls_numpy, _patch_late)
 
 
 def _install() -> None:
@@ -122,7 +124,7 @@ def _install() -> None:
 
 
 def _patch(name: str, module: ModuleType) -> None:
-    numpy_swaps = [(np, _NUMPY), (np.einsum, _NUMPY.einsum)] if _is_coupled_cluster(name) else []
+    numpy_swaps = [(np, _NUMPY), (np.einsum, _NUMPY.einsum)] if _calls_numpy(name) else []
     _replace(module, [*_swaps, *numpy_swaps])
 
 
@@ -139,6 +141,8 @@ def _restore() -> None:
 def _replace(module: ModuleType, swaps: list[tuple[Any, Any]]) -> None:
     replacements = {id(old): new for old, new in swaps}
     names = vars(module)
+    if replacements.keys().isdisjoint(map(id, list(names.values()))):  # as most of some hundreds are
+        return
     names.update(
         {name: replacements[id(value)] for name, value in list(names.items()) if id(value) in replacements}
     )

@@ -26,6 +26,9 @@ class Host:
 _host = ContextVar("trntensor_host", default=Host())  # noqa: B039  (it is frozen)
 host = _host.get
 
+# A product that one thread finishes sooner stays on it. Set where another library's threads are at work.
+least_threaded_seconds = ContextVar("trntensor_least_threaded_seconds", default=0.0)
+
 
 @contextmanager
 def assume_host(**changes: Any) -> Iterator[None]:
