@@ -135,6 +135,12 @@ def test_capture_records_them_as_contractions(kind):
     assert captured.stages(kind(a), kind(b))["source"].count("contract(") == 2
 
 
+@pytest.mark.slow
+def test_they_join_a_compiled_graph():
+    a, b = torch.randn(4, 5), torch.randn(5, 3)
+    torch.testing.assert_close(torch.compile(chain, backend="eager", fullgraph=True)(a, b), (a @ b).T @ a)
+
+
 @pytest.mark.parametrize("subscripts", ["ab,bc,cd->ad", "ab,bc", "ab->b"])
 def test_einsum_path_can_be_given_to_either_einsum(subscripts):
     arrays = [normal(30, 2), normal(2, 30), normal(30, 2)][: subscripts.count(",") + 1]

@@ -4,6 +4,7 @@ import logging
 import runpy
 from pathlib import Path
 
+import autoray
 import cotengra
 import numpy as np
 import opt_einsum
@@ -80,6 +81,15 @@ def test_cotengra(place, backend, put):
         check(mantissa * 10**exponent, WANT, place)
 
 
+def test_autoray_does_the_rest_with_the_operands_own_library():
+    with trntensor.use_backend("emulator"):
+        resident = to_xla(torch.eye(3))
+        half = autoray.astype(autoray.do("linalg.qr", resident)[0], "float16")
+    assert is_resident(half) and autoray.get_dtype_name(half) == "float16"
+    assert np.array_equal(autoray.to_numpy(half), np.eye(3))
+    assert type(autoray.do("stack", [np.eye(3)], like="trntensor")) is np.ndarray
+
+
 def test_resident_operands_run_in_kernels_and_never_come_down():
     with profile() as report:
         a = to_xla(torch.ones(8, 8))
@@ -94,7 +104,6 @@ def test_resident_operands_run_in_kernels_and_never_come_down():
 @pytest.mark.slow
 @pytest.mark.parametrize(("place", "backend"), CASES)
 def test_quimb(place, backend, put):
-    import autoray
     import quimb.tensor as qtn
 
     state = qtn.MPS_rand_state(5, 3, seed=0)

@@ -81,6 +81,17 @@ def file_of(value, version=saved.VERSION, **changes):
     return Reduced(saved.restore, (type(value).__name__, version, value._saved() | changes))
 
 
+def test_the_order_of_a_block_tensors_data_is_part_of_the_format():
+    """If this fails, raise `saved.VERSION`, and go on reading the old one."""
+    leg, blocks = Leg({0: 1, 1: 2}), ((0, 0, 0), (0, 1, 1), (1, 0, 1))
+    fields = {"legs": (leg, leg, -leg), "charge": 0, "symmetry": None, "blocks": blocks}
+    got = saved.restore("BlockTensor", 1, fields | {"data": np.arange(1.0, 10)}).to_dense()
+    assert got[got != 0].tolist() == list(range(1, 10)) and got[0, 1, 2] == 3 and got[2, 0, 1] == 8
+    fields = {"legs": (1, 3, 3), "charge": None, "symmetry": "Pmn=Pnm", "blocks": ((0, 0, 0),)}
+    got = saved.restore("BlockTensor", 1, fields | {"data": np.arange(6.0)}).to_dense()
+    assert got.tolist() == [[[0, 1, 3], [1, 2, 4], [3, 4, 5]]]
+
+
 def test_damaged_files_are_refused():
     tensor, train = pairs(torch.tensor), TTResult([torch.ones(1, 2, 3), torch.ones(3, 2, 1)])
     blocks, vast = tensor._saved()["blocks"], {"charge": None, "blocks": ((0, 0, 0),)}

@@ -71,7 +71,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = list(range(rank))[::-1] if axes is None else _axes("transpose: the operand", axes, rank)
     if len(order) != rank:
         raise EinsumError(f"transpose: axes {order} must name each of the operand's {rank} axes")
-    if isinstance(a, np.ndarray | np.generic):
+    if isinstance(a, (np.ndarray, np.generic)):
         return np.transpose(a, order)
     if isinstance(a, Tensor):
         return a.permute(order)
@@ -118,7 +118,9 @@ def _labels(count: int) -> str:
 
 
 def _is_one_axis(axes: Any) -> bool:
-    return type(axes) is not tuple and (not isinstance(axes, Iterable) or getattr(axes, "ndim", 1) == 0)
+    if isinstance(axes, (int, tuple, list, range)):  # Dynamo can trace these
+        return isinstance(axes, int)
+    return not isinstance(axes, Iterable) or getattr(axes, "ndim", 1) == 0
 
 
 def _integer(owner: str, axis: Any) -> int:

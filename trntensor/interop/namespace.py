@@ -7,6 +7,7 @@ of the library that the operands belong to.
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trntensor.contract.einsum import einsum as _einsum
@@ -42,7 +43,8 @@ class Delegated:
         return do(self.__name__, *args, like="torch" if is_torch else "numpy", **options)
 
 
-def __getattr__(name: str) -> Delegated:
+def __getattr__(name: str) -> Delegated | torch.dtype:
     if name.startswith("_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return Delegated(name)
+    dtype = vars(torch).get(name)  # asked for only on behalf of our own classes, which are tensors
+    return dtype if isinstance(dtype, torch.dtype) else Delegated(name)
