@@ -8,7 +8,7 @@ from trntensor.cc.spaces import Spaces
 from trntensor.ir.domain import ceil_div, even_size
 from trntensor.plan.limits import shortfall
 
-_TILE_BYTES = 2**30  # of the integrals of one tile, as they are before packing
+_TILE_BYTES = 3 * 2**29  # of the integrals of one tile, as they are before packing
 _TILE_COPIES = 3  # that exist while a tile is made and used
 _LEAST_WORK_BYTES = 2**17
 
@@ -41,7 +41,7 @@ def divide(spaces: Spaces, item_bytes: int, room: int, ranks: int, is_resident: 
     holds_history = history <= spare - (0 if is_resident else min(integrals, spare))
     spare -= history * holds_history
     # Tiles may be larger if all are kept, as their temporaries then come before anything else.
-    for_tiles = work - doubles - ladder + max(0, spare - 2 * integrals)
+    for_tiles = work - doubles - ladder + max(0, spare - integrals)
     tile_bytes = min(_TILE_BYTES, for_tiles // _TILE_COPIES)
     edge = even_size(n, min(max(1, isqrt(tile_bytes // (item_bytes * v * v))), ceil_div(n, ranks)))
     return Budget(None if spare > integrals + plenty else work, edge, spare, holds_history)

@@ -39,15 +39,14 @@ def residuals(t1: Any, t2: Any, h: Hamiltonian, g: Any, x: Ladders) -> tuple[Any
     u = 2 * t2 - t2.permute(1, 0, 2, 3)
     z = einsum("ikac,Pkc->Pia", u, h.b_ov)
     w, d = y_ov + z, 2 * einsum("Pkc,kc->P", h.b_ov, t1)
-    f_oo, f_vv = h.f_oo + einsum("kc,jc->kj", h.f_ov, t1), h.f_vv - einsum("kb,kc->bc", t1, h.f_ov)
-    f_vo = h.f_ov + einsum("ac,ic->ia", f_vv, t1) - einsum("ka,ki->ia", t1, h.f_oo)
-    f_ov = h.f_ov + einsum("P,Pkc->kc", d, h.b_ov) - einsum("Pkl,Plc->kc", y_oo, h.b_ov)
-    f_oo = f_oo + einsum("P,Pkj->kj", d, b_oo) - einsum("Pkl,Plj->kj", y_oo, b_oo)
+    f_oo, f_ov, f_vv = (f + einsum("P,Ppq->pq", d, b) for f, b in zip(h[:3], h[3:], strict=True))
+    f_vv = f_vv - einsum("kb,kc->bc", t1, f_ov)
+    r1 = f_ov + einsum("ac,ic->ia", f_vv, t1) - einsum("ka,ki->ia", t1, f_oo)
+    f_oo = f_oo + einsum("kc,jc->kj", f_ov, t1) - einsum("Pkl,Plj->kj", y_oo, b_oo)
     f_oo = f_oo + einsum("Pkd,Pjd->kj", h.b_ov, z)
-    f_vv = f_vv + einsum("P,Pbc->bc", d, b_vv) - einsum("Pkb,Pkc->bc", w, h.b_ov)
-
-    r1 = f_vo + einsum("P,Pia->ia", d, b_vo) + einsum("ikac,kc->ia", u, f_ov)
-    r1 = r1 + einsum("Pid,Pad->ia", z, b_vv) - einsum("Pka,Pki->ia", w, b_oo)
+    f_ov = f_ov - einsum("Pkl,Plc->kc", y_oo, h.b_ov)
+    f_vv = f_vv - einsum("Pkb,Pkc->bc", w, h.b_ov)
+    r1 = r1 + einsum("ikac,kc->ia", u, f_ov) + einsum("Pid,Pad->ia", z, b_vv) - einsum("Pka,Pki->ia", w, b_oo)
 
     # The rings. Their Coulomb part has low rank, and joins the integral (ai|bj) as one square.
     m = b_vo + z

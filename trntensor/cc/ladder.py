@@ -12,10 +12,9 @@ from torch import Tensor
 from trntensor.cc.spaces import dense_of
 from trntensor.contract.blocks.tensor import BlockTensor, as_blocks
 from trntensor.contract.einsum import einsum
-from trntensor.ir.domain import Block, Domain, Triangle
+from trntensor.ir.domain import Block, Cut, Domain, Triangle
 from trntensor.runtime.blocks import Concatenate, owners, run_blocks
 from trntensor.runtime.ranks import Ranks
-from trntensor.runtime.resident import is_resident
 
 Parts = tuple[BlockTensor, BlockTensor]
 
@@ -37,13 +36,10 @@ def product(t: Parts, g: Parts) -> Tensor:
     return plus + minus
 
 
-def stored_bytes(tensor: Tensor) -> int:
-    """Float64 on the chip is four planes of float32."""
-    return tensor.nbytes * (2 if is_resident(tensor) and tensor.itemsize == 8 else 1)
-
-
 def tiles(orbitals: int, edge: int) -> Domain:
-    return Domain.grid([orbitals] * 2, [edge] * 2, Triangle(is_nested=True))
+    return Domain(
+        tuple(Cut.stepping_back(loop, orbitals, edge) for loop in (0, 1)), (Triangle(is_nested=True),)
+    )
 
 
 class Ladder:
@@ -51,11 +47,11 @@ class Ladder:
         self,
         domain: Domain,
         rows_of_b: Callable[[range], Any],
-        kept_bytes: int,
+        room: int,
         ranks: Ranks,
         captured: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
-        """`rows_of_b` gives B[P,p,c] for a range of p. This rank keeps at most `kept_bytes` of integrals."""
+        """`rows_of_b` gives B[P,p,c] for a range of p. This rank has `room` to keep so many integrals."""
         self._domain, self._ranks, self._captured = domain, ranks, captured
         self._owners = owners(domain, (0, 1), ranks)
         own = [ranges for ranges, rank in self._owners.items() if rank == ranks.rank]
@@ -63,7 +59,7 @@ class Ladder:
         self._kept: dict[tuple[range, ...], Parts] = {}
         for ranges in own:
             made = self._integrals(ranges)
-            if (kept_bytes := kept_bytes - sum(stored_bytes(part.data) for part in made)) < 0:
+            if (room := room - sum(len(part.data) for part in made)) < 0:
                 break
             self._kept[ranges] = made
         if len(self._kept) == len(own):

@@ -16,6 +16,7 @@ from trntensor.chemistry.call import Call, move, on_host
 from trntensor.contract.einsum import einsum
 from trntensor.errors import ConvergenceError
 from trntensor.fusion import capture
+from trntensor.nki.launch import MAX_INTEGER
 from trntensor.progress import progress
 from trntensor.runtime.dtypes import CPU, WIDE_DTYPES
 from trntensor.runtime.ranks import Ranks
@@ -26,6 +27,7 @@ from trntensor.structure.leg import Axis
 _STEP_TOLERANCE = 10
 # Rounding leaves this much noise in the energy and in a step, in units of epsilon times their scale.
 _ENERGY_NOISE, _STEP_NOISE = 4, 32
+_SPLIT_BYTES = 36  # of an element of a split tensor: its planes, and its digits for one product
 
 
 def update(
@@ -72,7 +74,7 @@ class Solver:
         self._ladder = ladder.Ladder(
             ladder.tiles(len(spaces.o) + len(spaces.v), self.budget.edge),
             rows_of_b,
-            self.budget.kept_bytes,
+            self.budget.kept_bytes // _item_bytes(call),
             ranks,
             partial(_captured, **options),
         )
@@ -157,16 +159,29 @@ def is_for_chip(call: Call) -> bool:
     return call.uses_device and (call.precision == "dd") == (call.dtype in WIDE_DTYPES)
 
 
+def can_use_group(call: Call, spaces: Spaces) -> bool:
+    """The chip lays blocks out by tables of indices, which it holds exactly only so far.
+
+    It multiplies split tensors a block at a time, which costs more than the blocks save.
+    """
+    o, v = len(spaces.o), len(spaces.v)
+    largest = (o + v) ** 2 * max(o * o, v * v * spaces.allowed_share)
+    return not is_for_chip(call) or (call.dtype not in WIDE_DTYPES and largest < MAX_INTEGER)
+
+
 def divide_memory(call: Call, ranks: Ranks, spaces: Spaces) -> budget.Budget:
     """Within the call's limit and what is free, on the chip if the work is there."""
-    item_bytes, is_resident = call.dtype.itemsize, is_for_chip(call)
+    is_resident = is_for_chip(call)
     if call.device is not None and is_resident:
         free = call.device.target.hbm_bytes * call.device.lnc
-        item_bytes *= 2 if call.dtype in WIDE_DTYPES else 1
     else:
         free = available_bytes() // ranks.size
     room = ranks.least(min(call.limit_bytes or free, free * 7 // 8))
-    return budget.divide(spaces, item_bytes, room, ranks.size, is_resident)
+    return budget.divide(spaces, _item_bytes(call), room, ranks.size, is_resident)
+
+
+def _item_bytes(call: Call) -> int:
+    return _SPLIT_BYTES if is_for_chip(call) and call.dtype in WIDE_DTYPES else call.dtype.itemsize
 
 
 def _failure(what: str, norm: float, energy: float, bound: str = "") -> ConvergenceError:

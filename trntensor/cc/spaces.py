@@ -30,6 +30,8 @@ class Spaces:
     @property
     def allowed_share(self) -> float:
         """About the part of a tensor over four virtual orbitals that the group allows."""
+        if self.group is None:
+            return 1.0
         pairs = np.bincount(np.bitwise_xor.outer(self.v, self.v).ravel())
         return float(np.square(pairs / pairs.sum()).sum())
 

@@ -12,6 +12,7 @@ from trntensor.compiler.contractions import host_device
 from trntensor.compiler.memory import plan_buffers
 from trntensor.compiler.place import place
 from trntensor.formats.chip import choose_precise, step_tolerance
+from trntensor.interpreter.selections import can_index
 from trntensor.interpreter.structured import GatherCall, ProductsCall, ScatterCall, SectorLoop
 from trntensor.ir.domain import Block, Cut, Domain
 from trntensor.ir.equation import Equation
@@ -19,7 +20,7 @@ from trntensor.ir.graph import Graph, expand_calls
 from trntensor.ir.program import Buffer, Program, Step
 from trntensor.ir.types import TensorType
 from trntensor.nki.choice import Choice, choose_executor, sized
-from trntensor.nki.launch import MAX_INTEGER, wide_error
+from trntensor.nki.launch import wide_error
 from trntensor.nki.ops.grouped import tiler
 from trntensor.nki.targets import Target
 from trntensor.runtime.dtypes import WIDE_DTYPES, compute_dtype, wide_dtype
@@ -57,6 +58,9 @@ class _Lowering:
         steps = max(1, len(step.constants[0].network.path))
         self.tolerance = step_tolerance(step.tolerance, result.dtype, steps)
         limit = context.limit_bytes
+        # Real split tensors stay on the chip, unless the host must add up slices.
+        is_whole = limit is None and context.ranks == 1 and not step.constants[0].network.cuts
+        self.is_split = self.is_dd and is_whole and result.resident and result.dtype == torch.float64
         self.scratch_bytes = limit and max(1, limit // _SCRATCH_SHARE[step.precision])
 
     def emit(self) -> int:
@@ -94,6 +98,8 @@ class _Lowering:
 
     def _readable(self, operand: int) -> int:
         kind = self.graph.types[operand]
+        if self.is_split:
+            return self.graph.transfer(operand, place="chip", format="tensor", dtype=self.result.dtype)
         if kind.resident and self.step.precision != "fast":
             format = "dd" if self.is_dd and kind.dtype in WIDE_DTYPES else "tensor"
             return self.graph.transfer(operand, place="host", device=self.host.device, format=format)
@@ -135,12 +141,12 @@ class _Lowering:
     def _off_chip(self, graph: Graph, value: int) -> int:
         if not graph.types[value].resident:
             return value
-        return graph.transfer(value, place="host", device=self.host.device, format="tensor")
+        return graph.transfer(value, place="host", device=self.host.device, format=self.host.format)
 
     def _gather(self, graph: Graph, gather: Gather, value: int) -> int:
         """It stays on the chip if that can index its source exactly."""
         source = graph.types[value]
-        if source.resident and not self.host.dtype.is_complex and 0 < source.shape[0] <= MAX_INTEGER:
+        if source.resident and not self.host.dtype.is_complex and can_index(gather, source.shape[0]):
             kind = source.like((gather.size,), dtype=self.host.dtype, structure=None)
             return graph.call(GatherCall(gather), (value,), kind, executor="torch")
         return self._on_host(graph, GatherCall(gather), (value,), gather.size)
@@ -174,7 +180,7 @@ class _Lowering:
         parts = []
         for product in step.products:
             own = Step(Equation.numbered([(0, 1, 3), (0, 2, 3)], range(3), product[:4]), (0, 1))
-            choice = choose_precise("dd", own, self.host.dtype, False, self.context.home)
+            choice = choose_precise("dd", own, self.host.dtype, self.is_split, self.context.home)
             fields = {
                 "executor": choice.executor,
                 "reason": choice.reason,
@@ -183,6 +189,10 @@ class _Lowering:
             parts.append(own.but(precision="dd", tolerance=self.tolerance, **fields))
         largest = max(parts, key=lambda part: part.flops)
         call = ProductsCall(step, tuple(parts))
+        if self.is_split:
+            there = [graph.transfer(operand, place="chip", format="tensor") for operand in operands]
+            kind = self.result.but(shape=(step.size,))
+            return graph.call(call, there, kind, executor=largest.executor, reason=largest.reason)
         return self._on_host(
             graph, call, operands, step.size, executor=largest.executor, reason=largest.reason
         )

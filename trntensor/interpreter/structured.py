@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +13,12 @@ from trntensor.backends.structured import (
     bind_gather,
     bind_products,
     gathered,
-    indexed,
     indexed_on,
     matrices_of,
 )
 from trntensor.formats import complex_planes
 from trntensor.formats.host import words_of
-from trntensor.interpreter import binding
+from trntensor.interpreter import binding, selections
 from trntensor.interpreter.routine import Routine
 from trntensor.ir.domain import Domain
 from trntensor.ir.program import Program, Step
@@ -40,29 +38,9 @@ class GatherCall:
 
     def bind_to(self, site: Site) -> Function:
         if site.result.resident:
-            return self._on_chip(site)
+            return selections.bind(self.gather, site)
         run = bind_gather(self.gather, site.result)
         return (lambda value: tuple(map(run, words_of(value)))) if site.result.format == "dd" else run
-
-    def _on_chip(self, site: Site) -> Function:
-        """The chip cannot scatter, so every element of the result has its sources. They go up once."""
-        gather, dtype = self.gather, site.result.dtype
-
-        @cache
-        def tables() -> list[list[Tensor] | None]:
-            targets, sources, weights = indexed(gather)
-            if weights is None and gather.written < gather.size:
-                weights = np.ones(sources.shape, np.float32)
-
-            def uploaded(table: np.ndarray, kind: type) -> list[Tensor]:
-                whole: np.ndarray = np.zeros((len(table), gather.size), kind)
-                whole[:, targets] = table
-                return [site.device().upload(torch.from_numpy(row).to(where)) for row in whole]
-
-            where = "meta" if site.result.device.type == "meta" else "cpu"
-            return [uploaded(sources, np.int32), None if weights is None else uploaded(weights, np.float32)]
-
-        return lambda data: gathered(data, *tables(), dtype)  # type: ignore[arg-type, call-arg]
 
 
 @dataclass(frozen=True)
@@ -76,7 +54,7 @@ class ProductsCall:
     def bind_to(self, site: Site) -> Function:
         products, executor = self.step.products, site.step.executor
         if self.precise:
-            return self._in_words(site)
+            return (self._on_split_tensors if site.result.resident else self._in_words)(site)
         if executor == "host":
             return bind_products(products, site.result, self.limit_bytes)
         by_kernel = partial(driver.grouped, site.device(), is_finite=site.is_finite)
@@ -89,11 +67,20 @@ class ProductsCall:
 
         return complex_planes.bind(real) if site.result.dtype.is_complex else real
 
-    def _in_words(self, site: Site) -> Function:
-        functions = [
+    def _each(self, site: Site) -> list[Function]:
+        return [
             binding.bind(replace(site, step=step, result=site.result.but(shape=step.shape)))
             for step in self.precise
         ]
+
+    def _on_split_tensors(self, site: Site) -> Function:
+        pairs = list(zip(self._each(site), self.step.products, strict=True))
+        return lambda a, b: driver.joined(
+            [function(*driver.matrices(a, b, product)).reshape(-1) for function, product in pairs]
+        )
+
+    def _in_words(self, site: Site) -> Function:
+        functions = self._each(site)
 
         def run(a: Any, b: Any) -> tuple[Tensor, ...]:
             result, at = (

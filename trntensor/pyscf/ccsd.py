@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trntensor.cc.equations import Hamiltonian, correlation_energy
-from trntensor.cc.solver import Solver, divide_memory
+from trntensor.cc.solver import Solver, can_use_group, divide_memory
 from trntensor.cc.spaces import Spaces, adapt_fitting
 from trntensor.chemistry.call import Call, on_host, start_call
 from trntensor.chemistry.triples import triples_energy
@@ -144,6 +144,8 @@ def dfccsd(
     with ceiling(call.limit_bytes), call.arithmetic():
         naux = fitting.built.get_naoaux() if fitting.auxmol is None else fitting.auxmol.nao
         spaces = Spaces(tuple(irreps[:nocc].tolist()), tuple(irreps[nocc:].tolist()), (0,) * naux, group)
+        if not (has_work and can_use_group(call, spaces)):
+            spaces = replace(spaces, group=None)
         if has_work:
             divide_memory(call, ranks, spaces)  # refuses before the integrals are made
         # Each rank has run an SCF of its own, and their orbitals' signs need not agree.
@@ -241,7 +243,7 @@ def _fitted_integrals(call: Call, fitting: Fitting, orbitals: np.ndarray) -> Ten
 
 def _hamiltonian(ranks: Ranks, spaces: Spaces, fock: Tensor, b: Tensor) -> tuple[Spaces, Hamiltonian]:
     irreps = np.array([*spaces.o, *spaces.v], int)
-    if spaces.group is not None and spaces.o and spaces.v:
+    if spaces.group is not None:
         is_forbidden = torch.from_numpy(irreps[:, None] != irreps)
         is_symmetric = (fock * is_forbidden).abs().max() <= _MOST_FORBIDDEN_FOCK
         adapted = adapt_fitting(b, irreps, ranks) if is_symmetric else None

@@ -1,5 +1,6 @@
 """Values of a structured contraction as they lie in flat data, and the gathers that lay them out anew."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ from trntensor.ir.equation import Indices
 from trntensor.structure.folding import Lookup, Panel, Term, Tuples
 from trntensor.structure.layout import Layout, Placement, Sizes, extents_of
 from trntensor.structure.pattern import find
+
+_MOST_SELECTIONS = 8
 
 
 class Boxes(NamedTuple):
@@ -135,3 +138,54 @@ class Folded:
                 for own, term in ((rows, self.rows), (columns, self.columns))
             )
         return [Term(lookup, rows, columns, factors) for lookup in self.lookups]
+
+
+class Selection(NamedTuple):
+    """Rows and columns of a matrix, each with a weight. None stands for all of them, or for ones."""
+
+    rows: ndarray | None
+    columns: ndarray | None
+    row_weights: ndarray | None
+    column_weights: ndarray | None
+
+
+class Separable(NamedTuple):
+    """A gather from a matrix of `width` columns to another, as a sum of selections."""
+
+    width: int
+    terms: tuple[Selection, ...]
+
+
+def separable(gather: Gather, source_size: int) -> Separable | None:
+    """Tables that are only as long as the matrices' edges, if the source and the result are one each."""
+    parts = gather.panels
+    if gather.boxes is not None or not parts or not source_size:
+        return None
+    width = int(np.gcd.reduce([source_size, *(np.gcd.reduce(part.sources, None) for part in parts)]))
+    across = int(np.gcd.reduce([gather.size, *(np.gcd.reduce(part.starts) for part in parts)]))
+    if any(part.columns.max() >= width or part.positions.max() >= across for part in parts):
+        return None
+    found: dict[tuple[bytes, bytes, int], list[ndarray]] = {}
+    for part in parts:
+        repeats: Counter[tuple[bytes, bytes]] = Counter()
+        for sources, chosen, factors in zip(part.sources, part.columns, part.weights, strict=True):
+            columns, weights = np.zeros(across, np.int64), np.zeros(across)
+            sign = np.sign(factors[np.argmax(factors != 0)])
+            columns[part.positions], weights[part.positions] = chosen, sign * factors + 0.0
+            repeats[key := (columns.tobytes(), weights.tobytes())] += 1
+            rows, signs = np.zeros(gather.size // across, np.int64), np.zeros(gather.size // across)
+            rows, _, signs, _ = found.setdefault((*key, repeats[key]), [rows, columns, signs, weights])
+            rows[part.starts // across], signs[part.starts // across] = sources // width, sign
+            if len(found) > _MOST_SELECTIONS:
+                return None
+
+    def selection(rows: ndarray, columns: ndarray, signs: ndarray, weights: ndarray) -> Selection:
+        if not np.ptp(signs):
+            signs, weights = np.ones(1), weights * signs[0]
+        pairs = (rows, source_size // width), (columns, width)
+        return Selection(
+            *(None if np.array_equal(index, np.arange(count)) else index for index, count in pairs),
+            *(None if (factors == 1).all() else factors for factors in (signs, weights)),
+        )
+
+    return Separable(width, tuple(selection(*term) for term in found.values()))

@@ -47,24 +47,24 @@ def grouped(
         return contract(*_operands(a, b, part)).reshape(-1)
 
     def by_kernel() -> Tensor:
-        return _joined([run(part) for part in plan.parts])
+        return joined([run(part) for part in plan.parts])
 
     return run_kernel(device, probe(a.dtype), by_kernel, partial(by_torch, a, b, products))
 
 
 def by_torch(a: Tensor, b: Tensor, products: tuple[GroupedProduct, ...]) -> Tensor:
     """The same result from torch's own operations, wherever the operands are."""
-    results = []
-    for product in products:
-        left, right = (
-            base.permute(inverse(tiler.memory_order(side)))
-            for base, side in zip(_operands(a, b, product), (product.a, product.b), strict=True)
-        )
-        results.append(torch.bmm(left, right.transpose(1, 2)).reshape(-1))
-    return _joined(results)
+    pairs = (matrices(a, b, product) for product in products)
+    return joined([torch.bmm(left, right.transpose(1, 2)).reshape(-1) for left, right in pairs])
 
 
-def _joined(results: list[Tensor]) -> Tensor:
+def matrices(a: Tensor, b: Tensor, product: GroupedProduct) -> list[Tensor]:
+    """Views of (batch, m, k) and (batch, n, k)."""
+    sides = zip(_operands(a, b, product), (product.a, product.b), strict=True)
+    return [base.permute(inverse(tiler.memory_order(side))) for base, side in sides]
+
+
+def joined(results: list[Tensor]) -> Tensor:
     return results[0] if len(results) == 1 else torch.cat(results)
 
 

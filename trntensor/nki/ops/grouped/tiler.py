@@ -63,7 +63,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
-    parts: tuple[Launch | GroupedProduct, ...]  # a product that no launch can hold is left to the GEMM driver
+    parts: tuple[Launch | GroupedProduct, ...]  # a product that suits no launch is left to the GEMM driver
     seconds: float
 
 
@@ -83,10 +83,12 @@ def plan(job: Job, products: tuple[GroupedProduct, ...]) -> Plan:
     target = job.target
     runs = [part for run in runs_of(products) for part in _within_limit(job, run)]
     parts: list[Launch | GroupedProduct] = []
-    later = sum(_busy_seconds(_tilings(job, run.loops())[0]) for run in runs)
+    whole = later = sum(_busy_seconds(_tilings(job, run.loops())[0]) for run in runs)
     for run in runs:
         later -= _busy_seconds(_tilings(job, run.loops())[0])
-        if not (parts and isinstance(parts[-1], Launch) and _add(job, parts[-1], run, later)):
+        if _idles_a_core(job, run, whole):
+            parts.append(run.first)
+        elif not (parts and isinstance(parts[-1], Launch) and _add(job, parts[-1], run, later)):
             launch = _empty(job)
             parts.append(launch if _add(job, launch, run, later) else run.first)
 
@@ -101,6 +103,15 @@ def plan(job: Job, products: tuple[GroupedProduct, ...]) -> Plan:
             target, job.lnc, 2 * job.item_bytes[2] * sum(run.elements for run in runs)
         )
     return Plan(tuple(parts), seconds)
+
+
+def _idles_a_core(job: Job, run: Run, whole_seconds: float) -> bool:
+    """Whether one product is most of the work, and the cores can share only its sum, as a GEMM's may."""
+    alone, *shared = _tilings(job, run.loops())
+    if run.repeats > 1 or shared or _busy_seconds(alone) < 0.9 * whole_seconds:
+        return False
+    apart = gemm_plan.plan(job, equation_of(run.first), False).seconds + 3 * job.target.launch_seconds
+    return apart < 0.8 * alone.seconds
 
 
 def runs_of(products: Sequence[GroupedProduct]) -> list[Run]:
