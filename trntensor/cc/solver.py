@@ -88,7 +88,9 @@ class Solver:
         self._g, self._t1, self._t2 = _captured(_first_order, **options)(self._h, singles, doubles)
         self._diis = DIIS(
             (lambda tensor: tensor) if self.budget.holds_history else to_file,
-            lambda number: move(torch.tensor(number, device=h.f_oo.device), call.dtype, self._place),
+            lambda number: move(
+                torch.tensor(number, dtype=torch.float64, device=CPU), call.dtype, self._place
+            ),
             **options,
         )
 
@@ -122,11 +124,9 @@ class Solver:
     def solve(self, conv_tol: float, max_cycle: int, save: Callable[[Tensor, Tensor], None] | None) -> int:
         """Return the count of iterations, or raise ConvergenceError."""
         epsilon = max(torch.finfo(self._call.dtype).eps, self._call.tolerance or 0)
-        t2 = [data_of(self._t2)]
-        step_tolerance = max(
-            _STEP_TOLERANCE * conv_tol, _STEP_NOISE * epsilon * self._diis.dot(t2, t2) ** 0.5
-        )
-        del t2
+        t = [data_of(self._t1), data_of(self._t2)]
+        step_tolerance = max(_STEP_TOLERANCE * conv_tol, _STEP_NOISE * epsilon * self._diis.dot(t, t) ** 0.5)
+        del t
         energy = math.nan
         with progress("CCSD", None, "iteration", show=self._ranks.rank == 0) as bar:
             for count in range(1, max_cycle + 1):

@@ -2,8 +2,11 @@
 
 import math
 import os
+import re
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from pathlib import Path
@@ -46,6 +49,7 @@ class CCSDResult:
     e_corr: float
     t1: np.ndarray = field(repr=False)  # (nocc, nvir)
     t2: np.ndarray = field(repr=False)  # (nocc, nocc, nvir, nvir)
+    orbitals: np.ndarray = field(repr=False)  # theirs, (nao, nocc + nvir). Among ranks, those of the first.
     iterations: int
     auxbasis: str | dict[str, str]
     naux: int
@@ -87,14 +91,31 @@ class CCSDResult:
         if (key := repr(options)) not in self._triples:
             start, h, spaces = time.perf_counter(), self._hamiltonian, self._spaces
             with use_backend(options.pop("backend")):
+                t1, t2 = map(torch.from_numpy, _reordered(self.t1, self.t2, *self._orders))
+                irreps = None if spaces.group is None else (spaces.o, spaces.v)
                 self._triples[key] = triples_energy(
-                    *map(torch.from_numpy, _reordered(self.t1, self.t2, *self._orders)),
-                    *(h.b_oo, h.b_ov, h.b_vv, h.f_oo.diagonal(), h.f_vv.diagonal()),
-                    irreps=spaces.group and (spaces.o, spaces.v),
+                    t1,
+                    t2,
+                    h.b_oo,
+                    h.b_ov,
+                    h.b_vv,
+                    h.f_oo.diagonal(),
+                    h.f_vv.diagonal(),
+                    irreps=irreps,
                     **options,
                 )
             self.seconds["triples"] = time.perf_counter() - start
         return self._triples[key]
+
+
+@contextmanager
+def _in_own_name() -> Iterator[None]:
+    """The checks of a mean field and its fit are those of `dfmp2`, and their messages begin with its name."""
+    try:
+        yield
+    except EinsumError as error:
+        error.args = (re.sub("^dfmp2", "dfccsd", str(error)),)
+        raise
 
 
 def dfccsd(
@@ -119,7 +140,7 @@ def dfccsd(
     """
     require_pyscf("dfccsd")
     start = time.perf_counter()
-    with collective_errors(distributed):
+    with collective_errors(distributed), _in_own_name():
         channel = _read_channel(mf, frozen)
         call = _start(dtype, precision, tolerance, memory_limit)
         _check_options(conv_tol, max_cycle, restart)
@@ -135,7 +156,7 @@ def dfccsd(
         if restart is not None and has_work and find_ranks(distributed).rank == 0:
             overlap = mf.mol.intor_symmetric("int1e_ovlp")
             path = Path(restart).expanduser().resolve()
-            file = Restart(path, describe(fitting), *np.hsplit(orbitals, [nocc]), overlap)
+            file = Restart(path, describe(fitting), orbitals[:, :nocc], orbitals[:, nocc:], overlap)
             with call.on_host().arithmetic():
                 guess = file.read()
         agreed = (call.dtype, call.precision, call.tolerance, conv_tol, max_cycle, restart is None)
@@ -149,12 +170,12 @@ def dfccsd(
         if has_work:
             divide_memory(call, ranks, spaces)  # refuses before the integrals are made
         # Each rank has run an SCF of its own, and their orbitals' signs need not agree.
-        orbitals, fock = (
+        common, fock = (
             _from_first_rank(ranks, torch.from_numpy(x).contiguous()) for x in (orbitals, fock_matrix(mf))
         )
         with call.on_host().arithmetic():
-            b = _fitted_integrals(call.on_host(), fitting, orbitals.numpy())
-            naux, fock = len(b), orbitals.T @ fock @ orbitals
+            b = _fitted_integrals(call.on_host(), fitting, common.numpy())
+            naux, fock = len(b), common.T @ fock @ common
             spaces, h = _hamiltonian(ranks, replace(spaces, P=(0,) * naux), fock, b)
             del b
         marks, iterations = [start, time.perf_counter()], 0
@@ -177,6 +198,7 @@ def dfccsd(
         float(mf.e_tot),
         e_corr,
         *_reordered(t1.numpy(), t2.numpy(), *map(np.argsort, orders)),
+        common.numpy()[:, np.argsort(np.concatenate([orders[0], nocc + orders[1]]))],
         iterations,
         fitting.name,
         naux,
@@ -193,7 +215,13 @@ def dfccsd(
 def _read_channel(mf: Any, frozen: object) -> Channel:
     from pyscf import scf
 
-    if isinstance(mf, scf.hf.RHF | scf.uhf.UHF) and (name := reference_name(mf)) != "RHF":
+    if not isinstance(mf, scf.hf.SCF):
+        raise TypeError(
+            f"dfccsd takes a PySCF mean field, such as scf.RHF(mol).run(), not {type(mf).__name__}"
+        )
+    if not isinstance(mf, scf.hf.RHF | scf.uhf.UHF):
+        raise EinsumError(f"dfccsd takes a molecule's closed-shell RHF reference, not {type(mf).__name__}")
+    if (name := reference_name(mf)) != "RHF":
         kind = "a Kohn-Sham" if name.endswith("KS") else "an open-shell"
         raise EinsumError(f"dfccsd takes a closed-shell RHF reference, and {name} is {kind} one")
     (channel,) = read_channels(mf, frozen)

@@ -151,6 +151,6 @@ def temporary_array(shape: tuple[int, ...], dtype: np.dtype) -> np.memmap:
     except OSError as error:
         raise OSError(
             error.errno,
-            f"dfmp2 cannot make a file of {format_bytes(size_bytes)} in {lib.param.TMPDIR}: "
+            f"cannot make a file of {format_bytes(size_bytes)} in {lib.param.TMPDIR}: "
             f"{error.strerror}. Set PYSCF_TMPDIR, or raise memory_limit",
         ) from None

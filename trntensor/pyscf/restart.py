@@ -73,7 +73,7 @@ class Restart:
 
     def _load(self) -> dict[str, np.ndarray]:
         try:
-            with np.lib.npyio.NpzFile(self.path, own_fid=True) as file:
+            with open(self.path, "rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 if "format" not in file or str(file["format"]) != FORMAT:
                     raise self._refusal("is not a restart file of dfccsd")
                 if (version := int(file["version"])) != VERSION:
