@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from trntensor.cli import scf
 from trntensor.cli.point_group import with_point_group
+from trntensor.pyscf.accelerated_df import AcceleratedDF
 
 MOLECULES = Path(__file__).parents[2] / "examples" / "molecules"
 WATER = MOLECULES / "water.xyz"
@@ -24,6 +25,7 @@ def peer(atoms, frozen=0):
     return dfccsd.RCCSD(mf, frozen=frozen).run(conv_tol=1e-10, conv_tol_normt=1e-8)
 
 
+@pytest.mark.slow
 def test_ccsd_with_triples_matches_pyscf(command):
     report = json.loads(command("ccsd", WATER, *SMALL, "--frozen", "auto", "--triples", "--json"))
     want = peer(WATER, 1)
@@ -34,6 +36,31 @@ def test_ccsd_with_triples_matches_pyscf(command):
     assert report["t1_diagnostic"] == pytest.approx(want.get_t1_diagnostic(), abs=1e-6)
     assert [report[key] for key in ("point_group", "frozen", "nocc", "nvir")] == ["C2v", 1, 4, 2]
     assert {"scf", "iterations", "triples"} < report["seconds"].keys()
+
+
+def test_the_table(command):
+    table = command("ccsd", WATER, *SMALL, "--triples", "--no-symmetry", "--frozen", 2, "--conv-tol", "1e-7")
+    figures, want = dict(line.rsplit(maxsplit=1) for line in table.splitlines() if line), peer(WATER, 2)
+    assert float(figures["CCSD total"]) == pytest.approx(want.e_tot, abs=1e-7)
+    assert float(figures["CCSD(T) total"]) == pytest.approx(want.e_tot + want.ccsd_t(), abs=1e-7)
+    assert figures["Symmetry"] == "none" and {"Iterations", "T1 diagnostic", "triples"} < figures.keys()
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_short_says_so_and_keeps_its_amplitudes(refusal, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    message = refusal("ccsd", WATER, *SMALL, "--no-symmetry", "--restart", "water.ccsd", "--max-cycle", 1)
+    assert "the last residual is" in message and "--max-cycle" in message and Path("water.ccsd").exists()
+
+
+@pytest.mark.parametrize(("name", "group"), [("mp2", None), ("ccsd", "D2h")])
+def test_both_commands_build_their_own_j_and_k(command, monkeypatch, name, group):
+    builds, build = [], AcceleratedDF.get_jk
+    monkeypatch.setattr(AcceleratedDF, "get_jk", lambda *given: builds.append(1) or build(*given))
+    report = json.loads(command(name, MOLECULES / "he.xyz", *SMALL[:2], "--json"))
+    assert (
+        builds and report["e_tot"] == pytest.approx(-2.8078, abs=1e-3) and report.get("point_group") == group
+    )
 
 
 @pytest.mark.slow
@@ -79,6 +106,12 @@ def test_the_point_group_changes_neither_the_atoms_nor_the_density(atoms, decima
     np.testing.assert_allclose(adapted.mo_energy, plain.mo_energy, atol=1e-7)
     if group:  # PySCF raises unless each orbital has one irrep
         symm.label_orb_symm(adapted.mol, adapted.mol.irrep_id, adapted.mol.symm_orb, adapted.mo_coeff)
+
+
+def test_a_geometry_that_pyscf_cannot_classify_runs_without_a_group():
+    atoms = "C 0 0 0; H .18166 -1.05569 -.20789; H -.28612 .50833 -.92219; H -.8043 .09351 .73148"
+    plain = gto.M(atom=f"{atoms}; H .90876 .45385 .3986", basis="sto-3g", verbose=0).RHF().run()
+    assert with_point_group(plain) is plain
 
 
 @pytest.mark.parametrize(

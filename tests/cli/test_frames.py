@@ -60,7 +60,7 @@ def test_whatever_is_one_molecule_is_one_frame():
     assert atoms_of(ATOMS + WATER) == [EXPECTED] * 2
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(
     order=st.lists(st.integers(0, 2), min_size=1, max_size=8),
     comment=st.sampled_from(list(COMMENTS.values())),

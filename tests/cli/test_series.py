@@ -66,6 +66,7 @@ def test_a_scan_matches_pyscf(series):
 
 
 @pytest.mark.parametrize("flags", [(), ("--charge=1", "--spin=1"), ("--charge=1", "--spin=1", "--rohf")])
+@pytest.mark.slow
 def test_the_density_turns_with_the_molecule(series, flags):
     turned = Rotation.from_rotvec([0.4, 1.1, -0.7]).apply(WATER) + 3
     first, second = series([frame("OHH", WATER), frame("OHH", turned)], *flags)

@@ -112,6 +112,7 @@ def test_rohf_with_no_open_shell_is_rhf():
     assert result.reference == "RHF" and result.e_tot == pytest.approx(want.e_tot, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_rohf_fitted_by_the_second_order_solver_and_loaded():
     solved = scf.ROHF(molecule()).density_fit("cc-pvdz-jkfit").newton().run(conv_tol=1e-10)
     want = peer(mp.dfromp2.DFROMP2, solved.undo_soscf()).e_tot
@@ -119,6 +120,7 @@ def test_rohf_fitted_by_the_second_order_solver_and_loaded():
     assert [ours(mf).e_tot for mf in (solved, loaded)] == pytest.approx([want] * 2, abs=1e-10)
 
 
+@pytest.mark.slow
 def test_rohf_on_the_chip():
     with profile() as report:
         result = ours(rohf(), dtype="float32")
@@ -152,6 +154,7 @@ def test_a_double_hybrid_matches_pyscf(spin):
 
 
 @pytest.mark.parametrize("spin", [0, 1])
+@pytest.mark.slow
 def test_the_density_of_weighted_spin_components_is_the_energys_derivative(spin):
     """The occupation of an orbital is the slope of the second-order energy in that orbital's energy."""
     mf, weights = kohn_sham(spin), {"os": 0.46, "ss": 0.1}

@@ -16,6 +16,17 @@ from trntensor.errors import ConvergenceError
 
 _CCSD = {"e_scf": "SCF", "e_corr": "CCSD correlation"}
 _TRIPLES = {"e_tot_ccsd": "CCSD total", "e_triples": "(T) correction"}
+_PASSED_ON = (
+    "auxbasis",
+    "frozen",
+    "dtype",
+    "precision",
+    "tolerance",
+    "memory_limit",
+    "conv_tol",
+    "max_cycle",
+    "restart",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -69,10 +80,8 @@ def _restart_path(options: argparse.Namespace) -> str:
 def _correlate(mean_field: Any, options: argparse.Namespace) -> Correlated:
     if not options.no_symmetry:
         mean_field = import_module("trntensor.cli.point_group").with_point_group(mean_field)
-    names = ("auxbasis", "frozen", "dtype", "precision", "tolerance", "memory_limit")
-    names += ("conv_tol", "max_cycle", "restart")
     try:
-        result = trntensor.pyscf.dfccsd(mean_field, **{name: getattr(options, name) for name in names})
+        result = trntensor.pyscf.dfccsd(mean_field, **{name: getattr(options, name) for name in _PASSED_ON})
     except ConvergenceError as error:
         if not math.isfinite(error.residual):
             raise

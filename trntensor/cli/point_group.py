@@ -43,6 +43,6 @@ def _symmetric(plain: Any) -> Any:
         mol.build(symmetry=True, parse_arg=False)
         if mol.groupname in _SUBGROUPS:
             mol.build(symmetry_subgroup=_SUBGROUPS[mol.groupname], parse_arg=False)
-    except PointGroupSymmetryError:  # a geometry at the edge of PySCF's tolerance
+    except (PointGroupSymmetryError, IndexError):  # PySCF fails either way at the edge of its tolerance
         return None
     return None if mol.groupname == "C1" else mol
