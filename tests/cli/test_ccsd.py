@@ -47,10 +47,15 @@ def test_the_table(command):
 
 
 @pytest.mark.slow
-def test_a_run_that_stops_short_says_so_and_keeps_its_amplitudes(refusal, tmp_path, monkeypatch):
+def test_a_run_that_stops_short_says_so_and_resumes(command, refusal, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    message = refusal("ccsd", WATER, *SMALL, "--no-symmetry", "--restart", "water.ccsd", "--max-cycle", 1)
+    flags = ("ccsd", WATER, *SMALL, "--restart", "water.ccsd", "--json")
+    message = refusal(*flags, "--max-cycle", 3)
     assert "the last residual is" in message and "--max-cycle" in message and Path("water.ccsd").exists()
+    resumed, again = (json.loads(command(*flags, *more)) for more in ((), ("--no-symmetry",)))
+    assert [resumed["e_tot"], again["e_tot"]] == pytest.approx([peer(WATER).e_tot] * 2, abs=1e-8)
+    assert again["iterations"] <= 2 < resumed["iterations"]
+    assert "another" in refusal(*flags, "--basis", "6-31g")
 
 
 @pytest.mark.parametrize(("name", "group"), [("mp2", None), ("ccsd", "D2h")])
