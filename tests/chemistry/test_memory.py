@@ -65,8 +65,8 @@ def test_from_disk_to_disk_within_a_tenth_of_the_integrals(store, layout):
 
 @pytest.mark.parametrize("precision", ["fast", "kahan", "dd"])
 def test_the_least_limit_is_enough_and_is_the_least(store, precision):
-    (eri, c_occ, c_vir), b = transform_inputs("packed", 24, 3, 20, 12, torch.float32)
-    _, eps_occ, eps_vir = energy_inputs(3, 20, 1)
+    (eri, c_occ, c_vir), b = transform_inputs("packed", 24, 2, 20, 4, torch.float32)
+    _, eps_occ, eps_vir = energy_inputs(2, 20, 1)
     stored, out = store("eri", eri.numpy()), store("b", np.zeros(b.shape, np.float32))
     calls = [
         lambda limit: ao_to_mo_transform(

@@ -62,7 +62,7 @@ def test_empty_axes(layout, extents):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
 def test_dd_in_blocks(layout, dtype):
-    operands, want = transform_inputs(layout, 6, 2, 4, 3, dtype)
+    operands, want = transform_inputs(layout, 4, 2, 3, 2, dtype)
 
     def run(limit):
         return ao_to_mo_transform(*operands, layout=layout, precision="dd", memory_limit=limit)

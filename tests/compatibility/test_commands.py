@@ -10,6 +10,7 @@ import pytest
 
 import trntensor
 from tests.compatibility.samples import WATER
+from trntensor import doctor
 from trntensor.cli import main
 
 XYZ = "3\nwater\n" + WATER.replace("; ", "\n") + "\n"
@@ -87,7 +88,9 @@ def test_the_names_of_dtypes(as_json):
         assert as_json(*PRODUCT, "--dtype", name)["dtype"] == short.get(name, name)
 
 
-def test_doctor(capsys):
+def test_doctor(capsys, monkeypatch):
+    probes = doctor.every_probe()[:1]  # tests/device runs them all
+    monkeypatch.setattr(doctor, "every_probe", lambda: probes)
     assert main(["doctor"]) == 0
     assert capsys.readouterr().out.startswith(f"# trntensor {trntensor.__version__}\n")
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import mmap
+import random
 from dataclasses import replace
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -44,6 +46,21 @@ def guarded(count, dtype, at_end):
     return torch.frombuffer(memory, dtype=dtype, count=max(count, 1), offset=offset)
 
 
+@cache
+def normal_values(dtype):
+    """Random stretches of these fill the tensors: drawing each element took longer than the products."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(
+        2**19, dtype=torch.complex128 if dtype.is_complex else torch.float64, generator=generator
+    )
+    return (values if dtype.is_floating_point or dtype.is_complex else values.abs() * 3).to(dtype)
+
+
+def chances(count, *case):
+    """Generators that differ from case to case, so that no two cases try the same nests."""
+    return [random.Random(f"{case} {number}") for number in range(count)]
+
+
 def strided(chance, term, extents, dtype, may_repeat=False):
     """A random tensor in a random memory order, with gaps and, if allowed, axes of stride 0."""
     strides, stride = {}, chance.choice((1, 1, 1, 1, 2))
@@ -53,11 +70,9 @@ def strided(chance, term, extents, dtype, may_repeat=False):
     shape = [extents[label] for label in term]
     count = 1 + sum(strides[label] * (extents[label] - 1) for label in term) if prod(shape) else 0
     flat = guarded(count, dtype, chance.random() < 0.5)
-    generator = torch.Generator().manual_seed(chance.getrandbits(32))
-    values = torch.randn(
-        len(flat), dtype=torch.complex128 if dtype.is_complex else torch.float64, generator=generator
-    )
-    flat.copy_(values if dtype.is_floating_point or dtype.is_complex else values.abs() * 3)
+    values = normal_values(dtype)
+    for part in flat.split(len(values) // 2):
+        part.copy_(values[chance.randrange(len(values) // 2) :][: len(part)])
     return flat.as_strided(shape, [strides[label] for label in term])
 
 

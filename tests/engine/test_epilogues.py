@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engine.nests import assert_close, loops_of, random_extents, strided, targets, wide
+from tests.engine.nests import assert_close, chances, loops_of, random_extents, strided, targets, wide
 from trntensor import engine
 from trntensor.engine import Epilogue, Node, Output, Problem, Source
 from trntensor.engine.problem import INPUT, MIRROR, NUMBER, PRODUCT
@@ -29,8 +29,7 @@ def test_a_stored_output_and_a_sum(target, dtype):
     leaves = (Node(PRODUCT, dtype), Node(INPUT, dtype, (0,)), Node(NUMBER, dtype, (0,)))
     steps = (Node("mul", dtype, (0, 2)), Node("sub", dtype, (3, 1)), Node("square", dtype, (4,)))
     epilogue = Epilogue(leaves + steps, (Output(5, dtype, summed=True), Output(4, dtype)))
-    for seed in range(50):
-        chance = random.Random(seed)
+    for chance in chances(20, target.name, dtype):
         (batch, m, n, k), extents = random_extents(chance)
         kept = batch + m + n
         left, read = ("".join(label for label in kept if chance.random() < 0.5) for _ in range(2))

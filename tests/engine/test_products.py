@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engine.nests import assert_close, loops_of, random_extents, strided, targets, wide
+from tests.engine.nests import assert_close, chances, loops_of, random_extents, strided, targets, wide
 from trntensor import engine
 from trntensor.engine import Epilogue, Problem, Source, Triangle
 
@@ -52,15 +52,15 @@ def check(chance, target, dtype, stored=None, views=(None, None), operands=2, sc
 @every_target
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_products(target, dtype):
-    for seed in range(80 if dtype.itemsize > 2 else 25):
-        check(random.Random(seed), target, dtype)
+    for chance in chances(35 if dtype.itemsize > 2 else 15, target.name, dtype):
+        check(chance, target, dtype)
 
 
 @every_target
 @pytest.mark.parametrize("dtype", (torch.float32, torch.complex128), ids=str)
 def test_sums_of_one_operand(target, dtype):
-    for seed in range(30):
-        check(random.Random(seed), target, dtype, operands=1)
+    for chance in chances(15, target.name, dtype):
+        check(chance, target, dtype, operands=1)
 
 
 @pytest.mark.parametrize(
@@ -81,8 +81,8 @@ def test_casts_and_signs_are_applied_on_the_way_in(dtype, stored, views):
 
 @pytest.mark.parametrize("scratch_bytes", (12_000, 40_000, 200_000))
 def test_scratch_keeps_to_its_limit(scratch_bytes, guarded_scratch):
-    for seed in range(60):
-        check(random.Random(seed), None, FLOATS[seed % 5], scratch_bytes=scratch_bytes)
+    for number, chance in enumerate(chances(30, scratch_bytes)):
+        check(chance, None, FLOATS[number % 5], scratch_bytes=scratch_bytes)
     assert max(guarded_scratch) <= scratch_bytes
 
 

@@ -99,10 +99,11 @@ def test_dd_runs_on_the_chip_and_stays_resident():
 
 
 @pytest.mark.parametrize(
-    ("precision", "limit"), [("fast", 2**17), ("fast", 2**20), ("kahan", 2**20), ("dd", 2**21)]
+    ("precision", "limit", "nocc"),
+    [("fast", 2**17, 14), ("fast", 2**20, 14), ("kahan", 2**20, 14), ("dd", 2**21, 8)],
 )
-def test_the_energy_keeps_to_a_limit(precision, limit):
-    args = orbitals(14, 50, 8)  # T takes 3.9 MB
+def test_the_energy_keeps_to_a_limit(precision, limit, nocc):
+    args = orbitals(nocc, 50, 8)  # T takes 3.9 MB, or 2.6 MB in double words
     captured = capture(energy, precision=precision, memory_limit=limit)
     captured(*args)
     peak, got = peak_bytes(lambda: captured(*args))

@@ -178,7 +178,8 @@ def installed(
     With `strict=True` every KernelWarning is a KernelError, as for trntensor's own kernels.
     """
     installations.append(Installation(targets.resolve(target)[0], lint, spill, strict))
-    displaced = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "nki"}
+    loaded = list(sys.modules) if "nki" in sys.modules else MODULES.keys() & sys.modules.keys()
+    displaced = {name: sys.modules.pop(name) for name in loaded if name.split(".")[0] == "nki"}
     sys.modules.update(MODULES)
     try:
         yield _nki
