@@ -83,6 +83,7 @@ _TRUSTED = (
     "trntensor.cc.",
     "trntensor.chemistry.triples.",
     "trntensor.decompose.results.",
+    "trntensor.saved.",
     "trntensor.contract.blocks.tensor.",
     "collections.abc.",
     "abc.",
