@@ -28,7 +28,12 @@ PLACES = {
     "resident": lambda array: to_xla(array, dtype=torch.float32),
     "split": lambda array: to_xla(array, precision="dd"),
 }
-CASES = [*((place, "trntensor") for place in PLACES), ("resident", None), ("split", None)]
+CASES = [
+    *((place, "trntensor") for place in ("arrays", "tensors", "resident")),
+    ("resident", None),
+    ("split", None),
+    pytest.param("split", "trntensor", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture

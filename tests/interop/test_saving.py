@@ -134,11 +134,12 @@ def test_files_of_the_last_release_load_and_are_checked(monkeypatch):
         reloaded(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports",
     [
         "import trntensor; assert not {'torch', 'numpy'} & set(sys.modules); import torch",
-        pytest.param("import torch, trntensor", marks=pytest.mark.slow),
+        "import torch, trntensor",
     ],
 )
 def test_importing_trntensor_is_enough(imports, tmp_path):
@@ -155,7 +156,7 @@ def test_a_core_is_replaced_as_in_a_list():
         trntensor.capture(lambda x: trntensor.einsum("ijk->", x)),
     )
     shallow = copy.copy(train)
-    assert total(train) == pytest.approx(tensor.sum())
+    assert total(train) == total(train) == pytest.approx(tensor.sum()) and total.cache_info()["hits"] == 1
     train[-1] = 2 * train[-1]
     assert train.relative_error is None and total(train) == pytest.approx(2 * tensor.sum())
     torch.testing.assert_close(shallow.reconstruct(), tensor)
