@@ -106,7 +106,9 @@ def coulomb_exchange(
     """J and K of each density in turn, in one pass. A density is (C,) for C C^H, or (L, R) for L R^H."""
     counts = tuple(map(len, densities))
     operands = [Packed(eri, layout.nbasis) if layout.name == "packed" else eri]
-    operands += [factor for density in densities for factor in density]
+    for factor in (factor for density in densities for factor in density):
+        # On the host both of the sums that read it then run along memory.
+        operands.append(factor.mT.contiguous().mT if factor.is_cpu and not call.uses_device else factor)
     options = (layout.term, counts, with_j)
     equations = partial(_equations, *options)
     return block_sums(call, ranks, "J and K", options, equations, operands, layout.term.index("P"))

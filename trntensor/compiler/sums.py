@@ -22,7 +22,7 @@ from trntensor.runtime.machine import host
 
 _MIN_SCRATCH_BYTES = 2**14
 # Each block adds to every result, so it holds at least this many times the bytes of the largest.
-_LEAST_RESULTS = 24
+_LEAST_RESULTS = 48
 
 
 def expand_block_sums(program: Program, context: Context) -> Program:
@@ -147,7 +147,7 @@ class _Expansion:
                 most_bytes = min(most_bytes, host().stream_bytes)
             most = (most_bytes - 1) // (max(sizes) * (PLANE_BYTES // 8 if self.is_dd else 1))
         elif self.inner.is_cpu and not self.is_dd and (context.chip is None or self.work in WIDE_DTYPES):
-            most = max(host().max_tile_bytes, _LEAST_RESULTS * largest_result) // sum(sizes)
+            most = max(2 * host().max_tile_bytes, _LEAST_RESULTS * largest_result) // sum(sizes)
         else:
             most = host().stream_bytes // sum(sizes)
         if self.limit is not None:

@@ -114,6 +114,11 @@ class Gemm(NamedTuple, Generic[Word]):
     a_chunk_step: Word  # between most chunks along k, which is what the last rows prefetch
     b_column_step: Word  # between most columns of B
     columns_ahead: Word  # to the next block of B, if the last rows of tiles prefetch it
+    # If B is a stack of triangles, the tiles of one prefetch the next: how far on it lies, the bytes of it
+    # that stand for a column, and those that stand for a step of the micro-kernel.
+    triangle_ahead: Word
+    triangle_column_bytes: Word
+    triangle_term_bytes: Word
     # Offsets into scratch.
     packed_a: Word
     packed_b: Word

@@ -19,6 +19,7 @@ from trntensor.engine.target import Target
 _L1_SHARE = 1 / 3  # that one tile's rows of A take
 _MAX_DEPTH = 384  # of a block along k, in real multiply-adds
 _L2_SHARE = 0.45  # that a block of B takes
+_TRIANGLE_L2_SHARE = 0.1  # that it takes beside the triangle that it comes from, and the next
 _MAX_COLUMNS = 2048
 _LEAST_ROOM = 256  # bytes, to which a limit on scratch can shrink it
 _ROWS = 192  # in a table
@@ -155,6 +156,9 @@ def plan(
     # prefetched meanwhile, and blocks are halved to leave room for it.
     fetches_b = m <= _FEW_ROWS and k <= depth and n * k * itemsize > target.l2_bytes and not problem.is_pinned
     room = int(target.l2_bytes * _L2_SHARE) // (1 + fetches_b)
+    triangle_fetch = _triangle_fetch(problem, form, width, itemsizes[B])
+    if any(triangle_fetch):
+        room = int(target.l2_bytes * _TRIANGLE_L2_SHARE)
     kept, m_chunk = _KEPT_L2S * target.l2_bytes, _ROWS
     while True:
         k_chunk = even_chunk(k_block, depth, 8) if k_block > depth else k_block
@@ -223,6 +227,7 @@ def plan(
         form.k[0][1][A] * itemsizes[A] * k_chunk if form.k and form.k[0][0] > k_chunk else 0,
         form.n[0][1][B] * itemsizes[B] if form.n else 0,
         columns_ahead,
+        *triangle_fetch,
         *details,
         m_block,
         n_block,
@@ -253,6 +258,16 @@ def plan(
         form.cycles(*extents) / (1 + is_upper),
         (packs_a, True),
     )
+
+
+def _triangle_fetch(problem: Problem, form: Shape, width: int, itemsize: int) -> tuple[int, int, int]:
+    """Unpacking reads down columns, which no hardware prefetches. With few rows that wait would dominate."""
+    _, m, _, k = form.extents
+    if not problem.triangle or len(form.n) < 2 or m > _FEW_ROWS:
+        return 0, 0, 0
+    (edge, _), (_, strides) = form.n[:2]
+    ahead = strides[B] * itemsize
+    return ahead, ahead // edge, -(-ahead * width // (edge * k * -(-m // form.rows)))
 
 
 def _thrashes(form: Shape, itemsize: int, n: int, width: int) -> bool:

@@ -150,6 +150,8 @@ class _Generator:
                         )
                         ahead += (beyond < 0).select(fn.constant(0), gemm.a_chunk_step)
                         left = (m + height - row - top - 1) // self.target.rows
+                        terms = (left * self.share.k_stop + first) * gemm.triangle_term_bytes
+                        self.next_triangle = fn.entry(driver.bases, B) + gemm.triangle_ahead + terms
                         self._strip(strip, top, count, ahead, left, column, skipped, columns, depth)
                         with fn.when(finishes & (skipped < columns)):
                             start = strip + skipped * self.itemsize
@@ -173,7 +175,9 @@ class _Generator:
                 term = k * self.parts + part
                 aheads = (
                     in_place + term % self.target.rows * gemm.a_row_step,
-                    in_b + k % self.lanes * gemm.b_column_step,
+                    (gemm.triangle_ahead > 0).select(
+                        k * gemm.triangle_term_bytes, in_b + k % self.lanes * gemm.b_column_step
+                    ),
                 )
                 for table, ahead in zip((self.steps, self.b_steps), aheads, strict=True):
                     fn.store(table + term * (2 * WORD), offset + part * self.itemsize // 2)
@@ -213,7 +217,8 @@ class _Generator:
         # Rows past the end repeat the last one, which may be overwritten twice but not added to.
         may_store = rows.equals(self.target.rows) | fn.load(self.factors + WORD, "double").equals(0)
         fetches_b = (gemm.columns_ahead > 0) & (left < self.target.vectors)
-        steps = fetches_b.select(self.b_steps, self.steps)
+        fetches_triangle = gemm.triangle_ahead > 0
+        steps = (fetches_b | fetches_triangle).select(self.b_steps, self.steps)
         for column, columns in self._tiles(start, stop):
             is_whole = may_store
             for vector in range(self.target.vectors):
@@ -235,6 +240,8 @@ class _Generator:
             tail = (self.is_direct & is_whole).select((columns - 1) % self.lanes + 1, self.lanes) * self.parts
             next_b = (column + gemm.columns_ahead + left * self.lanes).min(self.known_columns - 1)
             fetched = fetches_b.select(fn.entry(driver.bases, B) + fn.entry(driver.n[B], next_b), prefetched)
+            in_triangle = self.next_triangle + (first + column) * gemm.triangle_column_bytes
+            fetched = fetches_triangle.select(in_triangle, fetched)
             arguments = (
                 steps,
                 depth * self.parts,
