@@ -117,6 +117,14 @@ def test_attenuated_exchange_is_ours_too(builds):
     assert builds == [8]
 
 
+def test_the_integrals_that_it_fits_are_pyscfs():
+    want = fitted(auxbasis="aug-cc-pvqz-jkfit")
+    got = accelerate(field(fit=df.DF(want.mol, want.auxbasis))).with_df.build()
+    assert got.auxmol.nao == len(got._cderi) > 200
+    np.testing.assert_allclose(got.get_eri(), want.get_eri(), rtol=0, atol=1e-11)
+    assert isinstance(got.reset().set(max_memory=0).build()._cderi.name, str)
+
+
 def test_integrals_in_a_file_are_streamed_within_a_limit(tmp_path):
     stored = df.DF(fitted().mol, fitted().auxbasis).set(_cderi_to_save=str(tmp_path / "eri.h5"))
     mf, dm = accelerate(field(fit=stored), memory_limit="200kB"), densities(13)["indefinite"]

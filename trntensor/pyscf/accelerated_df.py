@@ -1,17 +1,21 @@
 """The DF object of an accelerated mean field. Importing this module needs PySCF."""
 
 from collections.abc import Generator
+from math import prod
 from typing import Any, Self
 
 import numpy as np
 from pyscf import df, lib
 
 from trntensor.errors import EinsumError
+from trntensor.pyscf.fitting import Fitting, fill_integrals
 from trntensor.pyscf.fock import FockBuilder, Settings
+
+_IN_MEMORY_SHARE = 0.9  # of what `max_memory` leaves, as in `DF.build`
 
 
 class AcceleratedDF(df.DF):
-    """PySCF's own in all but `get_jk`. What it keeps between builds goes whenever the integrals do."""
+    """PySCF's own but for `get_jk` and the fit. What it keeps between builds goes when the integrals do."""
 
     _settings: Settings
     _builder: FockBuilder | None = None
@@ -32,7 +36,18 @@ class AcceleratedDF(df.DF):
         return plain
 
     def build(self) -> Self:
+        """The host engine fits integrals that PySCF would hold in memory, and PySCF any others."""
         self._builder = None
+        if self._cderi is None and not isinstance(self._cderi_to_save, str):
+            auxmol, nao = df.make_auxmol(self.mol, self.auxbasis), self.mol.nao_nr()
+            shape = auxmol.nao_nr(), nao * (nao + 1) // 2
+            spare_bytes = int(_IN_MEMORY_SHARE * 1e6 * (self.max_memory - lib.current_memory()[0]))
+            if (spare_bytes := spare_bytes - 8 * prod(shape)) > 0:
+                self.check_sanity()
+                self.dump_flags()
+                self._cderi = fill_integrals(Fitting(self.mol, auxmol, "SCF"), np.empty(shape), spare_bytes)
+                self.auxmol = auxmol
+                return self
         return super().build()
 
     def reset(self, mol: Any = None) -> Self:

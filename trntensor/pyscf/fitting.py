@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trntensor.contract.einsum import einsum
 from trntensor.errors import EinsumError
-from trntensor.ir.domain import Cut, as_slice, even_size
+from trntensor.ir.domain import Cut, as_slice, even_size, round_up
+from trntensor.nki.backend import use_backend
 from trntensor.progress import progress
 from trntensor.pyscf.auxiliary import check_fit, default_auxbasis, expand_autoaux, quiet_lookup
 from trntensor.runtime.storage import read_block, write_block
 from trntensor.runtime.workspace import Scratch
 
+_SOLVED_ROWS = 96  # of a triangle that is left to torch
+_LEAST_PRODUCT_BYTES = 2**20
 _BUFFER_BYTES = 2**25  # larger blocks gain nothing
 
 
@@ -161,14 +165,24 @@ def fill_integrals(fitting: Fitting, store: np.ndarray, allowed_bytes: int) -> n
             block = read_block(
                 store, (slice(None), as_slice(columns)), buffer[: naux * len(columns)].view(naux, -1)
             )
-            fitted = (
-                torch.linalg.solve_triangular(factor, block, upper=False, out=block)
-                if is_cholesky
-                else factor @ block
-            )
+            with use_backend("pytorch"):  # in float64, whatever the backend
+                fitted = _substitute(factor, block, allowed_bytes // 4) if is_cholesky else factor @ block
             write_block(store, (slice(len(factor)), as_slice(columns)), fitted)
             bar.update(block.numel())
     return store[: len(factor)]
+
+
+def _substitute(lower: Tensor, block: Tensor, limit_bytes: int) -> Tensor:
+    """Solve `lower @ x = block` in place, by halves, so that nearly all the work is the engine's products."""
+    if len(lower) <= _SOLVED_ROWS or limit_bytes < _LEAST_PRODUCT_BYTES:
+        return torch.linalg.solve_triangular(lower, block, upper=False, out=block)
+    half = round_up(len(lower) // 2, 8)
+    first = _substitute(lower[:half, :half], block[:half], limit_bytes)
+    einsum(
+        "PQ,Qx->Px", lower[half:, :half], first, alpha=-1, beta=1, out=block[half:], memory_limit=limit_bytes
+    )
+    _substitute(lower[half:, half:], block[half:], limit_bytes)
+    return block
 
 
 def _factor_metric(auxmol: Any) -> tuple[Tensor, bool]:

@@ -226,7 +226,11 @@ def _nearest(recent: Sequence[_Built], densities: np.ndarray) -> tuple[_Built | 
 def _factors(call: Call, term: Term) -> list[Tensor]:
     spare = -term.factors[0].shape[1] % _COLUMN_MULTIPLE if term.is_derived else 0
     factors = [as_tensor(each) for each in term.factors]
-    return [torch.nn.functional.pad(each, (0, spare)).contiguous() for each in factors] if call.uses_device else factors
+    return (
+        [torch.nn.functional.pad(each, (0, spare)).contiguous() for each in factors]
+        if call.uses_device
+        else factors
+    )
 
 
 def _coulomb(call: Call, triangles: Any, densities: np.ndarray) -> np.ndarray:
