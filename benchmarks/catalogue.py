@@ -26,6 +26,7 @@ MODELLED = (
     "modelled_chemistry",
     "modelled_jk",
     "modelled_ccsd",
+    "modelled_triples",
     "modelled_dd",
     "modelled_capture",
     "modelled_compiling",

@@ -30,6 +30,7 @@ from trntensor.nki.ops.pair_energy import probe as pair_energy
 from trntensor.nki.ops.region import probe as region
 from trntensor.nki.ops.split.probe import PROBES as SPLIT_PROBES
 from trntensor.nki.ops.transform import probe as transform
+from trntensor.nki.ops.triples import probe as triples
 from trntensor.runtime.dtypes import KERNEL_DTYPES
 
 _PACKAGES = ("torch", "numpy", "opt_einsum", "pyscf", "nki", "neuronx-cc", "torch-neuronx", "torch-xla")
@@ -154,6 +155,7 @@ def every_probe() -> list[Probe]:
         *(transform.probe(dtype, layout) for layout in ("mnP", "Pmn", "packed") for dtype in KERNEL_DTYPES),
         *map(coulomb_exchange.probe, (False, True)),
         *map(pair_energy.probe, KERNEL_DTYPES),
+        triples.PROBE,
         *SPLIT_PROBES,
         *map(region.probe, KERNEL_DTYPES),
         *(

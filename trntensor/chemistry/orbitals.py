@@ -57,7 +57,7 @@ def check_energies(call: str, eps_occ: Tensor, eps_vir: Tensor) -> tuple[float, 
     gap = float(virtual[lumo] - occupied[homo])
     if gap <= 0:
         raise EinsumError(
-            f"{call}: the HOMO-LUMO gap is {gap:.6g}, and MP2 needs it positive: eps_occ[{homo}] = "
+            f"{call}: the HOMO-LUMO gap is {gap:.6g}, and must be positive: eps_occ[{homo}] = "
             f"{float(occupied[homo]):.8g} is not below eps_vir[{lumo}] = {float(virtual[lumo]):.8g}"
         )
     return gap, float(virtual.max() - occupied.min())

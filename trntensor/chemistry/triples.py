@@ -1,41 +1,45 @@
 """`triples_energy`: the (T) correction to closed-shell CCSD, from fitted integrals."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
-from itertools import permutations
-from math import fsum, nan
-from operator import add, index
+from itertools import combinations_with_replacement, permutations
+from math import fsum, nan, prod
+from operator import add, index, itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from trntensor.chemistry.call import Call, on_host, start_call
+from trntensor.chemistry.call import Call, on_host, slice_block, start_call
 from trntensor.chemistry.orbitals import check_energies
-from trntensor.chemistry.triples_blocks import Blocks, Inputs, held_elements, pairs_of, pattern_of
-from trntensor.chemistry.triples_tiles import Orbit, Tiles, candidates
+from trntensor.chemistry.triples_blocks import Blocks, Inputs, footprint, pairs_of, pattern_of
+from trntensor.chemistry.triples_tiles import MIN_EDGE, Orbit, Tiles, candidates
 from trntensor.contract.einsum import einsum
 from trntensor.errors import CastingError, EinsumError, MemoryLimitError
 from trntensor.fusion import capture
 from trntensor.ir.domain import Block, Cut, Domain
 from trntensor.ir.types import dtype_name
 from trntensor.nki.backend import KERNEL_BACKENDS
+from trntensor.nki.device import Device
+from trntensor.nki.ops.triples import tiler
+from trntensor.nki.ops.triples.job import ORDERS, WEIGHTS
 from trntensor.plan.limits import shortfall
 from trntensor.runtime.blocks import Scatter, run_blocks
 from trntensor.runtime.dtypes import CPU, torch_dtype
 from trntensor.runtime.machine import host
-from trntensor.runtime.operands import adopt_numbers, adopt_tensor
+from trntensor.runtime.operands import Operand, adopt_numbers, adopt_tensor
 from trntensor.runtime.ranks import Ranks, collective_errors, join
 from trntensor.runtime.workspace import available_bytes
 
 _NAME = "triples_energy"
 _AXES = Inputs("ov", "oovv", "Noo", "Nov", "Nvv", "o", "v")  # type: ignore[arg-type]
-_ORDERS = tuple(permutations(range(3)))
-_WEIGHTS = (4, -2, -2, 1, 1, -2)  # of W under each of those: itself, two cycles and three transpositions
 
-# The largest edge of a tile, the seconds of a multiply-add, and the fixed seconds of a tile.
-_ON_HOST, _ON_CHIP = (128, 4e-11, 2e-4), (256, 5e-14, 1e-4)
+_HOST_EDGE = 128  # the largest, so that a tile of W stays near the last cache
+_HOST_TILE_SECONDS, _HOST_MULTIPLY_ADD_SECONDS = 3e-4, 4e-11
+_SWEEP_MULTIPLY_ADDS = 100  # take as long as an element's share of the final sum
+_W_COPIES = 8  # the compiler keeps no value of more than half its limit, and the kernel holds three
+_MOST_FORBIDDEN = 1e-6  # of an amplitude that symmetry makes zero
 _SCRATCH_BYTES = 2**17  # the least that is left to the products
 
 
@@ -49,7 +53,7 @@ def orbit_energy(
     orbit: Orbit,
     last_two_equal: bool,
 ) -> Tensor:
-    """Sum V (4 W + cycles - 2 transpositions) / D for one i, j, k, over every arrangement of three tiles.
+    """Sum V (4 W + cycles - 2 transpositions) / |D| for one i, j, k, over every arrangement of three tiles.
 
     `Blocks` describes the operands. Below, p, q and r are positions in both (i, j, k) and (a, b, c).
     """
@@ -62,7 +66,7 @@ def orbit_energy(
         return einsum(f"{first}f{second},f{third}->abc", left, y[pair((r, q))][tile[r]])
 
     def disconnected(tile: Sequence[int], p: int, q: int, r: int) -> Tensor:
-        return g[pair((p, q))][tile_pair((tile[p], tile[q]))].unsqueeze(r) * along(r, t1[r][tile[r]])
+        return g[2 - r][tile_pair((tile[p], tile[q]))].unsqueeze(r) * along(r, t1[r][tile[r]])
 
     def along(axis: int, vector: Tensor) -> Tensor:
         return vector[(slice(None), *[None] * (2 - axis))]
@@ -71,16 +75,16 @@ def orbit_energy(
         return w[tuple(tile[axis] for axis in order)].permute([order.index(axis) for axis in range(3)])
 
     # If j = k, half of the products are the others with b and c exchanged.
-    orders = [order for order in _ORDERS if not last_two_equal or order.index(1) < order.index(2)]
+    orders = [order for order in ORDERS if not last_two_equal or order.index(1) < order.index(2)]
     w = {tile: reduce(add, [connected(tile, *order) for order in orders]) for tile in tiles}
     if last_two_equal:
         w = {tile: w[tile] + permuted(w, tile, (0, 2, 1)) for tile in tiles}
     energies = []
     for tile in tiles:
-        v = reduce(add, [disconnected(tile, *order) for order in _ORDERS if order[0] < order[1]], w[tile])
-        z = reduce(add, [c * permuted(w, tile, order) for c, order in zip(_WEIGHTS, _ORDERS, strict=True)])
+        v = reduce(add, [disconnected(tile, *order) for order in ORDERS if order[0] < order[1]], w[tile])
+        z = reduce(add, [c * permuted(w, tile, order) for c, order in zip(WEIGHTS, ORDERS, strict=True)])
         d = reduce(add, [along(axis, eps_occ[axis] - eps_vir[tile[axis]]) for axis in range(3)])
-        energies.append((v * z / d).sum())
+        energies.append((v * z / d.abs()).sum())
     return reduce(add, energies)
 
 
@@ -116,6 +120,8 @@ def triples_energy(
         call.refuse_narrowing()
         check_energies(_NAME, inputs.eps_occ, inputs.eps_vir)
         ids = _read_irreps(irreps, *inputs.t1.shape)
+        if irreps is not None and not call.is_meta:
+            _check_symmetry(inputs.t2, *ids)
         ranks = join(distributed, (_NAME, inputs.b_ov.shape[0], ids, call.dtype, precision, call.tolerance))
     if len(ids[0]) < 2 or len(ids[1]) < 2 or 0 in inputs.b_ov.shape:
         return 0.0
@@ -127,22 +133,25 @@ def triples_energy(
 
 def _sum_triples(call: Call, ranks: Ranks, inputs: Inputs, irreps: Sequence[Sequence[int]]) -> float:
     is_resident = call.uses_device and (call.backend in KERNEL_BACKENDS or call.dtype == torch.float32)
-    tiles, spare_bytes = _choose_tiles(call, ranks, irreps, len(inputs.b_ov), is_resident)
-    source_bytes = 2 * sum(np.prod(each.shape) for each in inputs[:5]) * call.dtype.itemsize
-    keeps_sources = is_resident and source_bytes <= spare_bytes // 2
-    blocks = Blocks(call, inputs, tiles, call.device if is_resident and call.device else CPU, keeps_sources)
-    energy = capture(orbit_energy, precision=call.precision, tolerance=call.tolerance)
+    device = call.device if is_resident else None
+    tiles, spare_bytes = _choose_tiles(call, ranks, irreps, inputs.b_ov.shape[0], device)
+    source_bytes = 2 * sum(prod(each.shape) for each in inputs[:5]) * call.dtype.itemsize
+    keeps_sources = device is not None and source_bytes <= spare_bytes // 4
+    # What the blocks leave serves the products that build them and, in turn, each triple.
+    limit = call.limit_bytes and spare_bytes - source_bytes * keeps_sources
+    blocks = Blocks(replace(call, limit_bytes=limit), inputs, tiles, device or CPU, keeps_sources)
+    energy = capture(orbit_energy, precision=call.precision, tolerance=call.tolerance, memory_limit=limit)
     orbits, nocc = list(tiles.orbits()), len(tiles.occupied)
 
     def run(block: Block) -> list[Tensor]:
         (number,), (i,), (j,) = block.ranges
-        orbit, parts, weights = orbits[number], [], []
+        orbit, parts = orbits[number], []
         for k in tiles.third_orbitals(orbit, i, j):
             triple, is_pair = (k, i, j) if i == j else (i, j, k), j in (i, k)
-            parts.append(energy(*blocks.of_triple(orbit, triple), pattern_of(orbit), is_pair))
-            weights.append(1 if is_pair else 2)
-        values = [nan if part.is_meta else float(on_host(part)) for part in parts]
-        return [torch.tensor(fsum(np.multiply(weights, values)), dtype=torch.float64)]
+            parts.append((energy(*blocks.of_triple(orbit, triple), pattern_of(orbit), is_pair), is_pair))
+        # A triple stands for six orders of i, j and k, or for three, and each has a factor of 1/3.
+        values = (nan if call.is_meta else float(on_host(part)) * (2 - is_pair) for part, is_pair in parts)
+        return [torch.tensor(-fsum(values), dtype=torch.float64, device="cpu")]
 
     listed = tuple(
         (Block((range(number, number + 1), range(i, i + 1), range(j, j + 1))), count * len(pairs_of(orbit)))
@@ -152,28 +161,44 @@ def _sum_triples(call: Call, ranks: Ranks, inputs: Inputs, irreps: Sequence[Sequ
         if (count := len(tiles.third_orbitals(orbit, i, j)))
     )
     domain = Domain((Cut(0, len(orbits), 1), Cut(1, nocc, 1), Cut(2, nocc, 1)), listed=listed)
-    total = Scatter(torch.zeros((), dtype=torch.float64), (), True, ranks)
+    total = Scatter(torch.zeros((), dtype=torch.float64, device="cpu"), (), True, ranks)
     return float(run_blocks(domain, run, [total], ranks, (0, 1, 2), "(T)")[0])
 
 
 def _choose_tiles(
-    call: Call, ranks: Ranks, irreps: Sequence[Sequence[int]], naux: int, is_resident: bool
+    call: Call, ranks: Ranks, irreps: Sequence[Sequence[int]], naux: int, device: Device | None
 ) -> tuple[Tiles, int]:
-    """The quickest tiles that fit on every rank, and the bytes that they leave."""
-    most, *costs = _ON_CHIP if is_resident else _ON_HOST
-    found = sorted(candidates(*irreps, most), key=lambda tiles: tiles.seconds(*costs))
+    """The quickest tiles that fit on every rank, and the bytes that their blocks leave."""
     itemsize = max(call.dtype.itemsize, call.working_dtype.itemsize)
-    needs = [held_elements(tiles, naux) * itemsize + _SCRATCH_BYTES for tiles in found]
+    options = []
+    for tiles in candidates(irreps[0], irreps[1], _HOST_EDGE if device is None else tiler.MAX_EDGE):
+        held, w, largest = (elements * itemsize for elements in footprint(tiles, naux))
+        if device is None or 2 * largest < device.target.max_tensor_bytes or tiles.edge <= MIN_EDGE:
+            need = held + w * _W_COPIES + _SCRATCH_BYTES
+            options.append((tiles.count * _tile_seconds(tiles, device), need, held, tiles))
+    options.sort(key=itemgetter(0, 1))
     limit = call.limit_bytes or 2**62
-    if needs[0] > host().unchecked_bytes and not call.is_meta:
+    if device is not None:
+        limit = min(limit, device.target.hbm_bytes * device.lnc // 2)
+    if options[0][1] > host().unchecked_bytes and not (call.is_meta or (device and device.is_chip)):
         limit = min(limit, available_bytes() * 3 // 4 // ranks.size)
-    least = ranks.least(limit)
-    for tiles, need in zip(found, needs, strict=True):
-        if need <= least:
-            return tiles, least - need
-    if min(needs) <= limit:
+    agreed, least = ranks.least(limit), min(need for _, need, _, _ in options)
+    for _, need, held, tiles in options:
+        if need <= agreed:
+            return tiles, limit - held
+    if least <= limit:
         raise MemoryLimitError("another rank has too little memory, and says there how much it needs")
-    raise shortfall(limit, min(needs))
+    raise shortfall(limit, least)
+
+
+def _tile_seconds(tiles: Tiles, device: Device | None) -> float:
+    """Roughly, for one tile of one triple. The chip's time is the kernel's, if that can take the tiles."""
+    edge, depth = tiles.edge, sum(tiles.depths)
+    if device is None:
+        return _HOST_TILE_SECONDS + edge**3 * (6 * depth + _SWEEP_MULTIPLY_ADDS) * _HOST_MULTIPLY_ADD_SECONDS
+    work, target = tiler.Work(edge, depth), device.target
+    seconds = work.seconds(target, device.lnc) + 3 * target.launch_seconds
+    return seconds if work.fits(target, device.lnc, min(2, len(tiles.members))) else 8 * seconds
 
 
 def _adopt(arguments: Sequence[Any]) -> Inputs:
@@ -205,3 +230,16 @@ def _read_irreps(irreps: Any, nocc: int, nvir: int) -> list[list[int]]:
             "virtual orbitals"
         )
     return ids
+
+
+def _check_symmetry(t2: Operand, occupied: Sequence[int], virtual: Sequence[int]) -> None:
+    """Wrong irreps would drop terms without a word."""
+    ids = torch.tensor(virtual, dtype=torch.uint8, device="cpu")
+    for i, j in combinations_with_replacement(range(len(occupied) if virtual else 0), 2):
+        block = slice_block(t2, (slice(i, i + 1), slice(j, j + 1))).detach()[0, 0]
+        largest = float((block * (ids[:, None] ^ ids != occupied[i] ^ occupied[j])).abs().max())
+        if largest > _MOST_FORBIDDEN:
+            raise EinsumError(
+                f"{_NAME}: t2[{i}, {j}] has an element of {largest:.3g} that the irreps make zero: they are "
+                "not these orbitals' irreps"
+            )

@@ -1,15 +1,13 @@
 """The operands of (T) for one orbit of tiles, built from the amplitudes and the fitted integrals."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import permutations
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from itertools import combinations, groupby, permutations, product
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from trntensor.chemistry.call import Call, move
+from trntensor.chemistry.call import Call, move, slice_block
 from trntensor.chemistry.triples_tiles import Orbit, Tiles, having
 from trntensor.nki.device import Device
 from trntensor.runtime.operands import Operand
@@ -38,58 +36,67 @@ def pairs_of(orbit: Orbit) -> list[tuple[int, int]]:
     return list(dict.fromkeys((a, b) for a, b, _ in permutations(orbit)))
 
 
-def held_elements(tiles: Tiles, naux: int) -> int:
-    """The most that `Blocks` and one triple's W hold at once, with the temporaries that build them."""
+class Footprint(NamedTuple):
+    """In elements."""
+
+    blocks: int  # the most that `Blocks` holds at once, with the temporaries that build them
+    w: int  # one triple's W, for one orbit
+    largest: int  # of the blocks
+
+
+def footprint(tiles: Tiles, naux: int) -> Footprint:
     nocc, edge, depth = len(tiles.occupied), tiles.edge, sum(tiles.depths)
     count = min(3, len(tiles.members))
     pairs, irreps = (1, 3, 6)[count - 1], len(set(tiles.occupied))
-    x, w = 2 * pairs * edge**2 * depth, 2 * pairs * edge**3
-    y, g = count * edge * depth, pairs * edge**2
-    sources = naux * (pairs * irreps * edge * tiles.depths[0] + nocc * (count * edge + nocc))
-    return (nocc + 2) * x + w + nocc**2 * (2 * y + 2 * g) + 3 * sources
+    x, y, g = 2 * pairs * edge**2 * depth, count * edge * depth, pairs * edge**2
+    b_vv = naux * edge * tiles.depths[0]
+    sources = min(pairs * irreps, count * len(set(tiles.virtual))) * b_vv + naux * nocc * (
+        count * edge + nocc
+    )
+    # A block is read through two copies in float64.
+    reading = 4 * max(b_vv, naux * nocc * edge, nocc * edge * max(edge, tiles.depths[0]))
+    blocks = (nocc + 1) * x + (nocc + 1) * nocc * 2 * (y + g) + sources + reading
+    return Footprint(blocks, pairs * edge**3, max(x, b_vv, naux * nocc * edge))
 
 
 class Blocks:
-    """Each block is built at its first use, in the call's dtype at `place`, and kept for the orbit."""
+    """Each block is built at its first use, in the call's dtype at `place`, and kept for the orbit.
+
+    What they are built from is read once for each orbit or, if it `keeps_sources`, once in all.
+    """
 
     def __init__(
         self, call: Call, inputs: Inputs, tiles: Tiles, place: Device | torch.device, keeps_sources: bool
     ) -> None:
         self.call, self.inputs, self.tiles, self.place = call, inputs, tiles, place
-        self._keeps_sources, self._read = keeps_sources, cache(self._load)
-        self._occupied, self._aux = tuple(range(len(tiles.occupied))), tuple(range(len(inputs.b_ov)))
+        self._keeps_sources = keeps_sources
+        self._occupied, self._aux = tuple(range(len(tiles.occupied))), tuple(range(inputs.b_ov.shape[0]))
         self._middle = 0.0 if call.is_meta else float(inputs.eps_occ.max() + inputs.eps_vir.min()) / 2
         self._orbit: Orbit | None = None
-        self._built: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._built: dict[Hashable, Any] = {}
+        self._sources: dict[Hashable, Tensor] = {}
 
     def of_triple(self, orbit: Orbit, triple: Sequence[int]) -> tuple[object, ...]:
         """The tensors that `orbit_energy` takes."""
         if orbit != self._orbit:
-            self._orbit, self._pairs = orbit, pairs_of(orbit)
-            self._distinct = list(dict.fromkeys(orbit))
+            self._orbit, self._pairs, self._distinct = orbit, pairs_of(orbit), list(dict.fromkeys(orbit))
             self._built.clear()
             if not self._keeps_sources:
-                self._read.cache_clear()
-
-        def kept(build: Callable[..., Tensor], *orbitals: int) -> Tensor:
-            if (key := (build.__name__, orbitals)) not in self._built:
-                self._built[key] = build(*orbitals)
-            return self._built[key]
-
-        def each(build: Callable[[int], Tensor]) -> tuple[Tensor, ...]:
-            return tuple(kept(build, i) for i in triple)
-
-        def each_pair(build: Callable[[int, int], Tensor]) -> tuple[Tensor, ...]:
-            return tuple(kept(build, i, j) for i, j in permutations(triple, 2))
-
+                self._sources.clear()
+        irreps, kept = self.tiles.occupied, self._kept
         return (
-            each(self._x),
-            each_pair(self._y),
-            each_pair(self._g),
-            each(self._t1),
-            each(self._eps_occ),
+            tuple(kept(self._x, i) for i in triple),
+            tuple(kept(self._y, irreps[k], j)[k] for k, j in permutations(triple, 2)),
+            tuple(kept(self._g, i)[j] for i, j in combinations(triple, 2)),
+            tuple(kept(self._t1, i) for i in triple),
+            tuple(kept(self._eps_occ, i) for i in triple),
             kept(self._eps_vir),
         )
+
+    def _kept(self, build: Callable[..., Any], *arguments: int) -> Any:
+        if (key := (build.__name__, arguments)) not in self._built:
+            self._built[key] = build(*arguments)
+        return self._built[key]
 
     def _x(self, i: int) -> Tensor:
         """(ia|bf) and then t[imab] along f, for each pair of tiles: as [a, f, b], and as [b, f, a]."""
@@ -98,25 +105,28 @@ class Blocks:
             f, m = self._summed(self.tiles.occupied[i] ^ self.tiles.irreps[a] ^ self.tiles.irreps[b])
             b_vv = self._read("b_vv", self._aux, f, self._tile(b))
             t2 = self._read("t2", (i,), m, self._tile(a), self._tile(b))[0]
-            ovvv = self.call.contract("Qa,Qfb->afb", self._b_ov(i, a), b_vv)
+            ovvv = self.call.contract("Qa,Qfb->afb", self._b_ov(a)[i], b_vv)
             block = torch.cat([ovvv, t2.transpose(0, 1)], 1)
             blocks += [block, block.transpose(0, 2)]
         return torch.stack(blocks).contiguous()
 
-    def _y(self, k: int, j: int) -> Tensor:
-        """t[kjcf] and then -(kc|jm) along f, as [f, c] for each tile."""
-        blocks = []
+    def _y(self, irrep: int, j: int) -> dict[int, Tensor]:
+        """t[kjcf] and then -(kc|jm) along f, as [f, c] for each tile; for each k of one irrep."""
+        blocks, own = [], having(self.tiles.occupied, irrep)
         for c in self._distinct:
-            f, m = self._summed(self.tiles.occupied[k] ^ self.tiles.occupied[j] ^ self.tiles.irreps[c])
-            t2 = self._read("t2", (j,), self._occupied, f, self._tile(c))[0, k]
+            f, m = self._summed(irrep ^ self.tiles.occupied[j] ^ self.tiles.irreps[c])
+            t2 = self._read("t2", (j,), tuple(own), f, self._tile(c))[0]
             b_oo = self._read("b_oo", self._aux, (j,), m)[:, 0]
-            blocks.append(torch.cat([t2, -self.call.contract("Qm,Qc->mc", b_oo, self._b_ov(k, c))]))
-        return torch.stack(blocks).contiguous()
+            ovoo = self.call.contract("Qm,kQc->kmc", -b_oo, self._b_ov(c))
+            if len(own) < len(ovoo):
+                ovoo = torch.stack([ovoo[k] for k in own])
+            blocks.append(torch.cat([t2, ovoo], 1))
+        return dict(zip(own, _split(blocks), strict=True))
 
-    def _g(self, i: int, j: int) -> Tensor:
-        """(ia|jb) for each pair of tiles."""
-        blocks = [self.call.contract("Qa,Qb->ab", self._b_ov(i, a), self._b_ov(j, b)) for a, b in self._pairs]
-        return torch.stack(blocks).contiguous()
+    def _g(self, i: int) -> list[Tensor]:
+        """(ia|jb) for each pair of tiles; for each j."""
+        contract = self.call.contract
+        return _split([contract("Qa,jQb->jab", self._b_ov(a)[i], self._b_ov(b)) for a, b in self._pairs])
 
     def _t1(self, i: int) -> Tensor:
         return torch.cat([self._read("t1", (i,), self._tile(a)) for a in self._distinct])
@@ -127,11 +137,12 @@ class Blocks:
 
     def _eps_vir(self) -> Tensor:
         """Padding has the last orbital's energy, so that no denominator is zero."""
-        where = torch.tensor([self._tile(a) for a in self._distinct])
+        where = torch.tensor([self._tile(a) for a in self._distinct], device="cpu")
         return self._placed(self.inputs.eps_vir[where] - self._middle)
 
-    def _b_ov(self, i: int, tile: int) -> Tensor:
-        return self._read("b_ov", self._aux, (i,), self._tile(tile))[:, 0]
+    def _b_ov(self, tile: int) -> Tensor:
+        """As [i, Q, a]."""
+        return self._read("b_ov", self._aux, self._occupied, self._tile(tile), axes=(1, 0, 2))
 
     def _tile(self, tile: int) -> Indices:
         return _padded(self.tiles.members[tile], self.tiles.edge)
@@ -143,15 +154,17 @@ class Blocks:
             _padded(having(tiles.occupied, irrep), tiles.depths[1]),
         )
 
-    def _load(self, name: str, *indices: Indices) -> Tensor:
-        source, shape = getattr(self.inputs, name), tuple(map(len, indices))
-        if self.call.is_meta:
-            return self._placed(torch.empty(shape, device="meta"))
-        present = [[index for index in axis if index >= 0] for axis in indices]
-        array = source.numpy(force=True) if isinstance(source, Tensor) else source
-        block = np.zeros(shape)
-        block[tuple(slice(len(axis)) for axis in present)] = array[np.ix_(*present)]
-        return self._placed(torch.from_numpy(block))
+    def _read(self, name: str, *indices: Indices, axes: tuple[int, ...] = ()) -> Tensor:
+        if (name, indices) not in self._sources:
+            shape = tuple(map(len, indices))
+            block = torch.zeros(shape, dtype=torch.float64, device="meta" if self.call.is_meta else "cpu")
+            if not self.call.is_meta:
+                present = [[index for index in axis if index >= 0] for axis in indices]
+                for runs in product(*map(_runs, present)):
+                    places, spans = zip(*runs, strict=True)
+                    block[places] = slice_block(getattr(self.inputs, name), spans)
+            self._sources[name, indices] = self._placed(block.permute(axes).contiguous() if axes else block)
+        return self._sources[name, indices]
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return move(tensor.to("meta") if self.call.is_meta else tensor, self.call.dtype, self.place)
@@ -159,3 +172,15 @@ class Blocks:
 
 def _padded(orbitals: Sequence[int], size: int) -> Indices:
     return (*orbitals, *[-1] * (size - len(orbitals)))
+
+
+def _split(blocks: list[Tensor]) -> list[Tensor]:
+    """For each index of their first axis, the blocks stacked."""
+    stacked = torch.stack(blocks, 1).contiguous()
+    return [stacked[at] for at in range(len(stacked))]
+
+
+def _runs(indices: Sequence[int]) -> list[tuple[slice, slice]]:
+    """Where each run of consecutive indices lies among them, and what it spans."""
+    groups = (list(run) for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
+    return [(slice(run[0][0], run[-1][0] + 1), slice(run[0][1], run[-1][1] + 1)) for run in groups]

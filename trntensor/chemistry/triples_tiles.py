@@ -47,8 +47,9 @@ class Tiles:
         irrep = a ^ b ^ c ^ self.occupied[i] ^ self.occupied[j]
         return [k for k in range(j + (i != j)) if self.occupied[k] == irrep]
 
-    def seconds(self, multiply_add_seconds: float, tile_seconds: float) -> float:
-        """Roughly, for each tile of W that is not zero: its six products, and a fixed cost."""
+    @cached_property
+    def count(self) -> float:
+        """About how many tiles of W are not zero, over all triples."""
         counts = [Counter(self.occupied).items()] * 3
         triples: Counter[int] = Counter()
         for (i, first), (j, second), (k, third) in product(*counts):
@@ -57,7 +58,7 @@ class Tiles:
             triples[a ^ b ^ c] * first * second * third
             for (a, first), (b, second), (c, third) in product(Counter(self.irreps).items(), repeat=3)
         )
-        return tiles / 6 * (6 * self.edge**3 * sum(self.depths) * multiply_add_seconds + tile_seconds)
+        return tiles / 6
 
 
 def having(irreps: Sequence[int], irrep: int) -> list[int]:
@@ -74,6 +75,7 @@ def candidates(occupied: Sequence[int], virtual: Sequence[int], most: int) -> It
         seen.add(classes)
         sizes = set(Counter(own[1]).values())
         edges = {ceil_div(size, count) for size in sizes for count in range(1, size + 1)}
+        edges |= {edge + edge % 2 for edge in edges}  # the kernel halves a long one
         least = min(MIN_EDGE, max(sizes))
         for edge in sorted({max(edge, least) for edge in edges if edge <= most}, reverse=True):
             yield Tiles(*own, edge)

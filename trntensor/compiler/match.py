@@ -1,12 +1,13 @@
-"""The pass that gives steps to hand-written kernels, by the roles of their indices."""
+"""The passes that give steps to hand-written kernels, by the roles of their indices or by their algebra."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from trntensor.compiler.context import Context
+from trntensor.compiler.partition import Dependencies
 from trntensor.compiler.sums import is_block_sums
 from trntensor.ir.equation import Equation, shaped
-from trntensor.ir.graph import Graph, rewrite
+from trntensor.ir.graph import Graph, extracted, rewrite
 from trntensor.ir.ops import CALL, CONTRACT, FOR_BLOCKS, TRANSFER
 from trntensor.ir.program import Program, Step
 from trntensor.ir.types import TensorType
@@ -14,7 +15,55 @@ from trntensor.nki import payback
 from trntensor.nki.choice import Choice
 from trntensor.nki.ops.coulomb_exchange import match as coulomb_exchange
 from trntensor.nki.ops.transform.match import TwoIndexTransform, match
+from trntensor.nki.ops.triples import match as triples
+from trntensor.nki.targets import MAX_TENSOR_BYTES
 from trntensor.runtime.dtypes import KERNEL_DTYPES, is_inexact
+
+
+def match_sums(program: Program, context: Context) -> Program:
+    """Give a scalar result, with all that is behind it, to the kernel whose algebra it has."""
+    if context.chip is None or context.ranks > 1:
+        return program
+    calls = {
+        value: call
+        for value in program.results
+        if value in program.computed
+        and not program.shape(value)
+        and (call := _triples(program, value, context))
+    }
+
+    def rule(graph: Graph, value: int, step: Step) -> int | None:
+        if value not in calls:
+            return None
+        kind = program.types[value]
+        operands = tuple(graph.transfer(operand, place="chip") for operand in calls[value].operands)
+        made = graph.append(calls[value].but(operands=operands), kind.but(place="chip"))
+        return graph.transfer(made, place=kind.place)
+
+    return rewrite(program, rule) if calls else program
+
+
+def _triples(program: Program, value: int, context: Context) -> Step | None:
+    assert context.chip is not None
+    behind = Dependencies(program, ()).needed([value])
+    if program.step(value).op not in (CONTRACT, "add") or any(step.update for step in program.steps):
+        return None
+    inputs = sorted(behind.intersection(program.inputs))
+    views = {each for each in range(value) if program.is_view(each) and program.base(each) in behind}
+    body = extracted(program, inputs, sorted((behind | views).difference(inputs)))
+    if (job := triples.match(body)) is None:
+        return None
+    scratch_bytes = triples.scratch_bytes(job)
+    uploads = sum(program.size_bytes(each) for each in inputs if not program.types[each].resident)
+    if (
+        not triples.work_of(job).fits(*context.chip, max(map(len, job.launches())))
+        or max(map(program.size_bytes, inputs)) >= MAX_TENSOR_BYTES
+        or (context.kept_bytes is not None and scratch_bytes + uploads > context.kept_bytes)
+        or (choice := triples.choose(job, body, context.home)).executor != "nki"
+    ):
+        return None
+    call = Step(shaped(()), tuple(inputs), CALL, (triples.TriplesKernel(job, body),), executor="nki")
+    return call.but(reason=choice.reason, scratch_bytes=scratch_bytes)
 
 
 def match_kernels(program: Program, context: Context) -> Program:

@@ -4,7 +4,7 @@ No tile of such a value serves all its readers, so it is kept whole. If it is a 
 accumulate in its memory. Elementwise steps that read across axes run as one blocked sweep of the engine.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import prod
 
 from trntensor import engine
@@ -13,7 +13,7 @@ from trntensor.compiler.context import Context
 from trntensor.compiler.epilogues import fold_sweep
 from trntensor.compiler.partition import CHEAP_BYTES
 from trntensor.ir.equation import Indices, shaped
-from trntensor.ir.graph import Graph, renumbered, rewrite
+from trntensor.ir.graph import Graph, extracted, renumbered, rewrite
 from trntensor.ir.ops import CALL, CONTRACT, ELEMENTWISE
 from trntensor.ir.program import Buffer, Program, Step
 from trntensor.runtime.dtypes import compute_dtype
@@ -157,16 +157,7 @@ def _sweep(program: Program, root: int, inner: set[int], context: Context) -> St
     if not any(_is_transposed(program, value) for value in members):
         return None
     inputs = sorted(reads)
-    fused = fold_sweep(_extracted(program, inputs, sorted(members)), context.kept_bytes)
+    fused = fold_sweep(extracted(program, inputs, sorted(members)), context.kept_bytes)
     if fused is None:
         return None
     return Step(shaped(()), tuple(inputs), CALL, (fused,), executor="host", scratch_bytes=fused.scratch_bytes)
-
-
-def _extracted(program: Program, inputs: Sequence[int], members: Sequence[int]) -> Program:
-    """Some steps as a program whose result is the last."""
-    body = Graph([program.types[value] for value in inputs])
-    values = {value: number for number, value in enumerate(inputs)}
-    for value in members:
-        values[value] = body.append(renumbered(program.step(value), values.__getitem__), program.types[value])
-    return body.finish([values[members[-1]]])

@@ -15,7 +15,7 @@ from trntensor.compiler.contractions import lower_contractions
 from trntensor.compiler.formulas import fuse_formulas
 from trntensor.compiler.fuse import fuse
 from trntensor.compiler.layouts import order_intermediates
-from trntensor.compiler.match import match_kernels
+from trntensor.compiler.match import match_kernels, match_sums
 from trntensor.compiler.memory import held_bytes, plan_buffers
 from trntensor.compiler.pairs import expand_pair_sums
 from trntensor.compiler.permuted import fuse_permuted
@@ -54,6 +54,7 @@ def passes(source: Program) -> dict[str, Pass]:
     return {
         "split_paths": split_paths,
         "sink_slices": sink_slices,
+        "match_sums": match_sums,
         "order_intermediates": order_intermediates,
         "fuse_formulas": fuse_formulas,
         "fuse_permuted": fuse_permuted,

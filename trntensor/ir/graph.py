@@ -157,6 +157,15 @@ def rewrite(program: Program, rule: Callable[[Graph, int, Step], int | None]) ->
     return graph.finish([values[result] for result in program.results])
 
 
+def extracted(program: Program, inputs: Sequence[int], members: Sequence[int]) -> Program:
+    """Some steps as a program whose result is the last."""
+    body = Graph([program.types[value] for value in inputs])
+    values = {value: number for number, value in enumerate(inputs)}
+    for value in members:
+        values[value] = body.append(renumbered(program.step(value), values.__getitem__), program.types[value])
+    return body.finish([values[members[-1]]])
+
+
 def expand_calls(program: Program, kind: type, expand: Callable[[Graph, Step, TensorType], int]) -> Program:
     """Replace each call whose constant is of this `kind`. `expand` takes its step and result type."""
 
