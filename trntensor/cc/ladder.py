@@ -28,7 +28,8 @@ def parts(tensor: Any, has_pairs: bool) -> Parts:
 
 
 def integrals(left: Any, right: Any) -> Parts:
-    return parts(einsum("Ppc,Pqd->pqcd", left, right), left is right)
+    order = "C" if isinstance(left, Tensor) else None  # as block tensors are stored
+    return parts(einsum("Ppc,Pqd->pqcd", left, right, order=order), left is right)
 
 
 def product(t: Parts, g: Parts) -> Tensor:
