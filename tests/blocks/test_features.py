@@ -183,3 +183,40 @@ def test_two_ranks_share_the_flops(tmp_path):
 def test_the_examples_agree_with_their_references(name):
     ours, reference = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]()
     assert ours == pytest.approx(reference, abs=1e-9)
+
+
+def test_a_captured_function_of_block_tensors_is_traced_once():
+    captured = trntensor.capture(lambda t, v: 2 * einsum(LADDER, t, v))
+    assert "traced at each call" not in captured.explain(*ladder())
+
+
+@pytest.mark.parametrize("symmetry", ["ijab=jiab=ijba", "ijab=-jiab=-ijba", "ijab=-ijba", "ijab=jiba"])
+def test_packing_on_the_chip_keeps_an_inf_out_of_the_zeros(symmetry):
+    dense = torch.randn(3, 3, 5, 5)
+    dense[0, 0, 0, 0] = dense[1, 0, 1, 0] = torch.inf
+    tensor = BlockTensor(dense, dense.shape)
+    with trntensor.use_backend("emulator"):
+        found = trntensor.from_xla(trntensor.to_xla(tensor).symmetrize(symmetry).to_dense())
+    torch.testing.assert_close(found, tensor.symmetrize(symmetry).to_dense(), equal_nan=True)
+
+
+def test_amplitudes_too_long_to_index_are_packed_on_the_chip():
+    shape = (20, 20, 210, 210)
+    with trntensor.nki.profile() as report:
+        tensor = trntensor.to_xla(BlockTensor(torch.empty(shape, device="meta"), shape))
+        before = report.to_device_bytes
+        packed = tensor.symmetrize("ijab=jiab=ijba")
+    assert len(tensor.data) > 2**24 and trntensor.is_resident(packed.data)
+    assert report.from_device_bytes == 0 and report.to_device_bytes - before < 2**20
+
+
+def test_split_block_tensors_stay_on_the_chip():
+    t, v = (
+        BlockTensor(torch.randn(n, n, 7, 7).double(), (n, n, 7, 7)).symmetrize("ijab=-jiab=-ijba")
+        for n in (6, 7)
+    )
+    with trntensor.nki.profile() as report:
+        result = einsum(LADDER, *(trntensor.to_xla(x, precision="dd") for x in (t, v)), precision="dd")
+        assert report.from_device_bytes < 64
+    want = torch.einsum(LADDER, t.to_dense(), v.to_dense())
+    torch.testing.assert_close(trntensor.from_xla(result).to_dense(), want, rtol=0, atol=1e-14)

@@ -16,6 +16,7 @@ from tests.processes import on_ranks
 from trntensor import ConvergenceError, EinsumError, MemoryLimitError
 from trntensor.cc import budget, ladder, solver
 from trntensor.cc.spaces import Spaces
+from trntensor.fusion import captured
 from trntensor.pyscf import dfccsd
 
 AUX = "cc-pvdz-ri"
@@ -252,3 +253,10 @@ def on_each_rank(rank, path, symmetry):
 @pytest.mark.parametrize("symmetry", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_ranks_whose_orbitals_differ_in_sign_share_the_work(tmp_path, symmetry):
     assert on_ranks(on_each_rank, 2, tmp_path, tmp_path / "restart", symmetry) == [0, 0]
+
+
+def test_the_equations_are_traced_once(monkeypatch):
+    mf = solved("H 0 0 0; H 0 0 0.74", "sto-3g", True)
+    dfccsd(mf)
+    monkeypatch.delattr(captured, "trace")
+    assert dfccsd(mf).iterations > 1

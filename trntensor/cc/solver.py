@@ -20,7 +20,7 @@ from trntensor.nki.launch import MAX_INTEGER
 from trntensor.progress import progress
 from trntensor.runtime.dtypes import CPU, WIDE_DTYPES
 from trntensor.runtime.ranks import Ranks
-from trntensor.runtime.workspace import available_bytes
+from trntensor.runtime.workspace import available_bytes, ceiling
 from trntensor.structure.leg import Axis
 
 # The energy's error is a small part of the last step's norm, so this many times `conv_tol` is enough.
@@ -116,7 +116,8 @@ class Solver:
 
     def iterate(self) -> tuple[float, float]:
         """Improve the amplitudes. Return the energy that they had before, and the norm of the step."""
-        amplitudes, steps, energy = self.step()
+        with ceiling(self.budget.work_bytes):
+            amplitudes, steps, energy = self.step()
         amplitudes, norm = self._diis.extrapolate(amplitudes, steps)
         self._t1, self._t2 = map(with_data, (self._t1, self._t2), amplitudes)
         return float(on_host(energy)), norm

@@ -217,7 +217,10 @@ def _is_formula_of(line: Line, rows: Sequence[Line]) -> bool:
 def _refuse_frames(rows: Sequence[Line]) -> None:
     for position, row in enumerate(rows):
         if position and row.count is not None and any(line.is_atom for line in rows[position : position + 3]):
-            raise row.error("a second frame starts here, and the file must hold one geometry")
+            raise row.error(
+                "a second frame starts here, and the file must hold one geometry: "
+                "for many, use --frames or read_frames"
+            )
 
 
 def _atom(row: Line, scale: float) -> Atom:

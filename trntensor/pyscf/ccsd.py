@@ -34,7 +34,7 @@ from trntensor.pyscf.restart import Restart, describe
 from trntensor.runtime.dtypes import NUMPY_DTYPES
 from trntensor.runtime.ranks import Ranks, collective_errors, find_ranks, join
 from trntensor.runtime.storage import read_block, write_block
-from trntensor.runtime.workspace import ceiling
+from trntensor.runtime.workspace import ceiling, release_workspace
 
 # The irreps of atoms and linear molecules are those of these subgroups, but for a multiple of ten.
 _SUBGROUPS = {"SO3": "D2h", "Dooh": "D2h", "Coov": "C2v"}
@@ -178,6 +178,8 @@ def dfccsd(
             naux, fock = len(b), common.T @ fock @ common
             spaces, h = _hamiltonian(ranks, replace(spaces, P=(0,) * naux), fock, b)
             del b
+        if call.limit_bytes is not None:
+            release_workspace()  # what the integrals left idle there is of other sizes
         marks, iterations = [start, time.perf_counter()], 0
         t1, t2 = (h.f_ov.new_zeros(shape) for shape in (h.f_ov.shape, np.repeat(h.f_ov.shape, 2).tolist()))
         if has_work:
