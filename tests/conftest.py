@@ -25,5 +25,6 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+def seeded(request):
+    # torch.manual_seed also formats the stack for each kind of accelerator that is not yet started.
+    (torch if request.node.get_closest_marker("cuda") else torch.default_generator).manual_seed(0)

@@ -1,5 +1,6 @@
 """Real processes for tests. All are forked from one server, so torch is imported once and not by each."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -35,6 +36,7 @@ def on_ranks(function, size, folder, *arguments):
 
 
 def _as_rank(function, rank, size, folder, arguments):
+    gc.freeze()  # or a collection would walk, and so copy, all that the server loaded
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.manual_seed(0)

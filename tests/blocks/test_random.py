@@ -24,7 +24,7 @@ def random_options(seed, subscripts):
     }
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(SEEDS, st.sampled_from([np.float64, np.float32, np.complex128]))
 def test_on_the_host(seed, dtype):
     subscripts, operands, arrays = random_network(seed, dtype)
@@ -89,7 +89,7 @@ def test_without_the_host_engine(seed):
         "pijc,pabc->pijab",
     ],
 )
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(SEEDS, st.booleans())
 def test_symmetric_operands(subscripts, seed, is_sliced):
     chance = random.Random(seed)

@@ -85,9 +85,9 @@ class NkiTensor:
             if type(item) is _slice:
                 start, stop = item.start, item.stop
                 if type(start) is not int or start < 0:
-                    start = _bound(start, 0, extent)
+                    start = 0 if start is None else _bound(start, extent)
                 if type(stop) is not int or stop < 0:
-                    stop = _bound(stop, extent, extent)
+                    stop = extent if stop is None else _bound(stop, extent)
                 if not 0 <= start < stop <= extent:
                     raise KernelError(
                         f"slice {start}:{stop} is empty or out of bounds on axis {axis} of {self}"
@@ -337,9 +337,7 @@ def in_bounds(view: NkiTensor) -> bool:
     return fits and partition + view.shape[0] <= view._home.shape[0]
 
 
-def _bound(value: Any, default: int, extent: int) -> int:
-    if value is None:
-        return default
+def _bound(value: Any, extent: int) -> int:
     value = integer(value, "a slice's bound")
     return value + extent if value < 0 else value
 
