@@ -130,3 +130,7 @@ def test_the_module_runs_and_ends_quietly_on_a_closed_pipe():
     with open(writer, "wb") as closed:
         finished = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, env=buffered)
     assert (finished.returncode, finished.stderr) == (141, b"")
+
+
+def test_an_abbreviated_flag_keeps_its_meaning(water, as_json):
+    assert as_json("mp2", water, "--bas", "sto-3g", "--fr", "1")["frozen"] == 1

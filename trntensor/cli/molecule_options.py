@@ -59,6 +59,8 @@ def add_molecule_options(
         metavar="N|auto|I,J,...",
         help="orbitals left uncorrelated: the lowest N, the chemical core, or a list from 0 (default: 0)",
     )
+    # Released abbreviations, which --frames would make ambiguous.
+    group.add_argument("--f", "--fr", dest="frozen", type=_frozen, default=0, help=argparse.SUPPRESS)
     return group
 
 
