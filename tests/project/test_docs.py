@@ -1,6 +1,8 @@
 """The docs' examples run, their links lead somewhere, and their benchmarks work."""
 
+import ast
 import doctest
+import inspect
 import math
 import re
 import shutil
@@ -14,6 +16,8 @@ from benchmarks import catalogue, harness, ranks
 from benchmarks.harness import MOLECULES, ROOT
 from benchmarks.pages import blocks, rewrite
 from tests.processes import on_ranks
+from trntensor.nki import emulator
+from trntensor.nki.ops.transform import driver as transform
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(
@@ -71,6 +75,28 @@ def test_the_readme_lists_every_page():
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in trntensor.__all__ if f"`{name}" not in reference] == []
+
+
+def test_signatures_name_every_keyword_with_its_default():
+    """A signature is a call in backticks that has a bare `*`. One with `...` is short on purpose."""
+    shown = [
+        (page.name, name, parameters)
+        for page in PAGES
+        for name, parameters in re.findall(
+            r"`(?:[\w.]+\.)?(\w+)\(([^`]*?\*, [^`]*?)\)[^`)]*`", page.read_text()
+        )
+        if "..." not in parameters
+    ]
+    assert len(shown) > 10
+    homes = trntensor, trntensor.pyscf, emulator, transform
+    for page, name, parameters in shown:
+        listed = ast.parse(f"def f({parameters}): pass").body[0].args
+        function = next(getattr(home, name) for home in homes if hasattr(home, name))
+        real = inspect.signature(function).parameters.values()
+        keywords = zip(listed.kwonlyargs, listed.kw_defaults, strict=True)
+        documented = {keyword.arg: ast.literal_eval(default) for keyword, default in keywords}
+        wanted = {each.name: each.default for each in real if each.kind == each.KEYWORD_ONLY}
+        assert documented == wanted, (page, name)
 
 
 @pytest.fixture
