@@ -70,6 +70,14 @@ def test_tiles_by_irrep(order, monkeypatch):
     assert triples_energy(*inputs, irreps=IRREPS) == pytest.approx(triples_oracle(*inputs), rel=1e-12)
 
 
+@pytest.mark.parametrize("irreps", [None, ([0, 1, 0, 0, 1, 0, 1], [0, 0, 1])])
+def test_groups_of_occupied_orbitals(irreps, monkeypatch):
+    tiles = Tiles(*map(tuple, irreps or ([0] * 7, [0] * 3)), 3)
+    monkeypatch.setattr("trntensor.chemistry.triples._choose_tiles", lambda *_: (tiles, 3, 0))
+    inputs = triples_inputs(7, 3, irreps=irreps)
+    assert triples_energy(*inputs, irreps=irreps) == pytest.approx(triples_oracle(*inputs), rel=1e-12)
+
+
 def meta_inputs(nocc, nvir, naux):
     sizes = {"o": nocc, "v": nvir, "N": naux}
     shapes = ([sizes[axis] for axis in axes] for axes in ("ov", "oovv", "Noo", "Nov", "Nvv", "o", "v"))
@@ -81,7 +89,7 @@ def test_symmetry_saves_most_of_the_work():
     sizes = (4, 2, 1, 1, 0, 1, 3, 3), (18, 16, 8, 5, 6, 8, 15, 17)
     irreps = [[irrep for irrep, size in enumerate(each) for _ in range(size)] for each in sizes]
     call = start_call("(T)", (), torch.float64, None, "fast", None)
-    tiles, _ = _choose_tiles(call, SOLO, irreps, 420, None)
+    tiles, *_ = _choose_tiles(call, SOLO, irreps, 420, None)
     assert 6 * tiles.count * tiles.edge**3 * sum(tiles.depths) < 15**3 * 93**3 * 108 / 3
 
 
@@ -91,6 +99,13 @@ def test_the_modelled_time_is_near_the_tensor_engines_limit():
 
     *_, ratio, kernels, instructions, _ = row(30, 250, 900, "trn2")
     assert float(ratio) <= 1.5 and int(kernels) <= 8 and int(instructions.replace(",", "")) < 20_000
+
+
+def test_large_integrals_are_grouped_before_the_tiles_shrink():
+    with use_backend("emulator"):
+        call = start_call("(T)", (), torch.float32, None, "fast", None)
+    tiles, group, _ = _choose_tiles(call, SOLO, ([0] * 40, [0] * 400), 1200, call.device)
+    assert tiles.edge == 200 and 4 <= group < 40
 
 
 def test_operands_go_up_once_and_each_triple_is_one_launch():

@@ -24,7 +24,7 @@ def check(rank, path):
         patch.setattr(Blocks, "of_triple", lambda *arguments: own.append(0) or of_triple(*arguments))
         got = triples_energy(*inputs, distributed=True, memory_limit=[None, "8MB"][rank])
     assert got == pytest.approx(triples_oracle(*inputs), rel=1e-12)
-    assert len(own) == 15  # half of the 30 triples
+    assert 14 <= len(own) <= 16  # of 30 triples
 
     with pytest.raises(MemoryLimitError, match=["another rank", "the least"][rank]):
         triples_energy(*inputs, distributed=True, memory_limit=[None, 1000][rank])

@@ -18,7 +18,7 @@ from trntensor.chemistry.triples_tiles import MIN_EDGE, Orbit, Tiles, candidates
 from trntensor.contract.einsum import einsum
 from trntensor.errors import CastingError, EinsumError, MemoryLimitError
 from trntensor.fusion import capture
-from trntensor.ir.domain import Block, Cut, Domain
+from trntensor.ir.domain import Block, ceil_div
 from trntensor.ir.types import dtype_name
 from trntensor.nki.backend import KERNEL_BACKENDS
 from trntensor.nki.device import Device
@@ -134,58 +134,55 @@ def triples_energy(
 def _sum_triples(call: Call, ranks: Ranks, inputs: Inputs, irreps: Sequence[Sequence[int]]) -> float:
     is_resident = call.uses_device and (call.backend in KERNEL_BACKENDS or call.dtype == torch.float32)
     device = call.device if is_resident else None
-    tiles, spare_bytes = _choose_tiles(call, ranks, irreps, inputs.b_ov.shape[0], device)
+    tiles, group, spare_bytes = _choose_tiles(call, ranks, irreps, inputs.b_ov.shape[0], device)
     source_bytes = 2 * sum(prod(each.shape) for each in inputs[:5]) * call.dtype.itemsize
     keeps_sources = device is not None and source_bytes <= spare_bytes // 4
     # What the blocks leave serves the products that build them and, in turn, each triple.
     limit = call.limit_bytes and spare_bytes - source_bytes * keeps_sources
-    blocks = Blocks(replace(call, limit_bytes=limit), inputs, tiles, device or CPU, keeps_sources)
+    blocks = Blocks(replace(call, limit_bytes=limit), inputs, tiles, group, device or CPU, keeps_sources)
     energy = capture(orbit_energy, precision=call.precision, tolerance=call.tolerance, memory_limit=limit)
-    orbits, nocc = list(tiles.orbits()), len(tiles.occupied)
+    orbits = list(tiles.orbits())
 
     def run(block: Block) -> list[Tensor]:
-        (number,), (i,), (j,) = block.ranges
-        orbit, parts = orbits[number], []
-        for k in tiles.third_orbitals(orbit, i, j):
-            triple, is_pair = (k, i, j) if i == j else (i, j, k), j in (i, k)
-            parts.append((energy(*blocks.of_triple(orbit, triple), pattern_of(orbit), is_pair), is_pair))
+        orbit = orbits[block.ranges[0].start]
+        parts = [
+            (energy(*blocks.of_triple(orbit, (i, j, k)), pattern_of(orbit), j == k), j == k)
+            for i, j, k in tiles.triples(tiles.irrep_of(orbit), block.ranges[1:])
+        ]
         # A triple stands for six orders of i, j and k, or for three, and each has a factor of 1/3.
         values = (nan if call.is_meta else float(on_host(part)) * (2 - is_pair) for part, is_pair in parts)
         return [torch.tensor(-fsum(values), dtype=torch.float64, device="cpu")]
 
-    listed = tuple(
-        (Block((range(number, number + 1), range(i, i + 1), range(j, j + 1))), count * len(pairs_of(orbit)))
-        for number, orbit in enumerate(orbits)
-        for i in range(nocc)
-        for j in range(i + 1)
-        if (count := len(tiles.third_orbitals(orbit, i, j)))
-    )
-    domain = Domain((Cut(0, len(orbits), 1), Cut(1, nocc, 1), Cut(2, nocc, 1)), listed=listed)
     total = Scatter(torch.zeros((), dtype=torch.float64, device="cpu"), (), True, ranks)
-    return float(run_blocks(domain, run, [total], ranks, (0, 1, 2), "(T)")[0])
+    return float(run_blocks(tiles.domain(group), run, [total], ranks, (0, 1, 2, 3), "(T)")[0])
 
 
 def _choose_tiles(
     call: Call, ranks: Ranks, irreps: Sequence[Sequence[int]], naux: int, device: Device | None
-) -> tuple[Tiles, int]:
-    """The quickest tiles that fit on every rank, and the bytes that their blocks leave."""
+) -> tuple[Tiles, int, int]:
+    """The quickest tiles and size of occupied groups that fit on every rank, and the bytes left over."""
     itemsize = max(call.dtype.itemsize, call.working_dtype.itemsize)
-    options = []
+    nocc, options = len(irreps[0]), []
+    groups = {nocc, *(ceil_div(nocc, count) for count in range(4, nocc + 1))}
     for tiles in candidates(irreps[0], irreps[1], _HOST_EDGE if device is None else tiler.MAX_EDGE):
-        held, w, largest = (elements * itemsize for elements in footprint(tiles, naux))
-        if device is None or 2 * largest < device.target.max_tensor_bytes or tiles.edge <= MIN_EDGE:
-            need = held + w * _W_COPIES + _SCRATCH_BYTES
-            options.append((tiles.count * _tile_seconds(tiles, device), need, held, tiles))
+        seconds = tiles.count * _tile_seconds(tiles, device)
+        # With groups, one orbital's blocks are built again for each group^2 triples. This is in triples.
+        building = naux * tiles.depths[0] / (6 * sum(tiles.depths) * tiles.edge) + 2
+        for group in sorted(groups):
+            held, w, largest = (elements * itemsize for elements in footprint(tiles, group, naux))
+            if device is None or largest < device.target.max_tensor_bytes or tiles.edge <= MIN_EDGE:
+                slowed = 1 + (group < nocc) * building / group**2
+                options.append((seconds * slowed, held + w * _W_COPIES + _SCRATCH_BYTES, held, tiles, group))
     options.sort(key=itemgetter(0, 1))
     limit = call.limit_bytes or 2**62
     if device is not None:
         limit = min(limit, device.target.hbm_bytes * device.lnc // 2)
     if options[0][1] > host().unchecked_bytes and not (call.is_meta or (device and device.is_chip)):
         limit = min(limit, available_bytes() * 3 // 4 // ranks.size)
-    agreed, least = ranks.least(limit), min(need for _, need, _, _ in options)
-    for _, need, held, tiles in options:
+    agreed, least = ranks.least(limit), min(need for _, need, *_ in options)
+    for _, need, held, tiles, group in options:
         if need <= agreed:
-            return tiles, limit - held
+            return tiles, group, limit - held
     if least <= limit:
         raise MemoryLimitError("another rank has too little memory, and says there how much it needs")
     raise shortfall(limit, least)

@@ -1,6 +1,7 @@
 """The operands of (T) for one orbit of tiles, built from the amplitudes and the fitted integrals."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from itertools import combinations, groupby, permutations, product
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Footprint(NamedTuple):
     largest: int  # of the blocks
 
 
-def footprint(tiles: Tiles, naux: int) -> Footprint:
+def footprint(tiles: Tiles, group: int, naux: int) -> Footprint:
     nocc, edge, depth = len(tiles.occupied), tiles.edge, sum(tiles.depths)
     count = min(3, len(tiles.members))
     pairs, irreps = (1, 3, 6)[count - 1], len(set(tiles.occupied))
@@ -53,27 +54,38 @@ def footprint(tiles: Tiles, naux: int) -> Footprint:
     sources = min(pairs * irreps, count * len(set(tiles.virtual))) * b_vv + naux * nocc * (
         count * edge + nocc
     )
-    # A block is read through two copies in float64.
-    reading = 4 * max(b_vv, naux * nocc * edge, nocc * edge * max(edge, tiles.depths[0]))
-    blocks = (nocc + 1) * x + (nocc + 1) * nocc * 2 * (y + g) + sources + reading
+    # A block from a disk is read through a copy in float64.
+    reading = 3 * max(b_vv, naux * nocc * edge, nocc * edge * max(edge, tiles.depths[0]))
+    held = min(nocc, 3 * group)
+    blocks = (held + 2) * x + held**2 * (y + g) + 4 * nocc * (y + g) + sources + reading
     return Footprint(blocks, pairs * edge**3, max(x, b_vv, naux * nocc * edge))
 
 
 class Blocks:
-    """Each block is built at its first use, in the call's dtype at `place`, and kept for the orbit.
+    """Each block is built at its first use, in the call's dtype at `place`, and is kept for as long as
+    the triples stay in one orbit, and in its occupied orbitals' groups.
 
-    What they are built from is read once for each orbit or, if it `keeps_sources`, once in all.
+    The fitted integrals are read once for each orbit. If it `keeps_sources`, everything is read only once.
     """
 
     def __init__(
-        self, call: Call, inputs: Inputs, tiles: Tiles, place: Device | torch.device, keeps_sources: bool
+        self,
+        call: Call,
+        inputs: Inputs,
+        tiles: Tiles,
+        group: int,
+        place: Device | torch.device,
+        keeps_sources: bool,
     ) -> None:
         self.call, self.inputs, self.tiles, self.place = call, inputs, tiles, place
-        self._keeps_sources = keeps_sources
+        self._group, self._keeps_sources = group, keeps_sources
+        self._groups: set[int] = set()
         self._occupied, self._aux = tuple(range(len(tiles.occupied))), tuple(range(inputs.b_ov.shape[0]))
         self._middle = 0.0 if call.is_meta else float(inputs.eps_occ.max() + inputs.eps_vir.min()) / 2
+        kinds = [(irrep, i // group) for i, irrep in enumerate(tiles.occupied)]
+        self._peers = [tuple(i for i, other in enumerate(kinds) if other == kind) for kind in kinds]
         self._orbit: Orbit | None = None
-        self._built: dict[Hashable, Any] = {}
+        self._built: dict[Hashable, tuple[set[int], Any]] = {}  # with the groups that each is of
         self._sources: dict[Hashable, Tensor] = {}
 
     def of_triple(self, orbit: Orbit, triple: Sequence[int]) -> tuple[object, ...]:
@@ -83,20 +95,23 @@ class Blocks:
             self._built.clear()
             if not self._keeps_sources:
                 self._sources.clear()
-        irreps, kept = self.tiles.occupied, self._kept
+        if (groups := {i // self._group for i in triple}) != self._groups:
+            self._groups = groups
+            self._built = {key: entry for key, entry in self._built.items() if entry[0] <= groups}
+        kept, peers = self._kept, self._peers
         return (
             tuple(kept(self._x, i) for i in triple),
-            tuple(kept(self._y, irreps[k], j)[k] for k, j in permutations(triple, 2)),
-            tuple(kept(self._g, i)[j] for i, j in combinations(triple, 2)),
+            tuple(kept(self._y, peers[k][0], j)[k] for k, j in permutations(triple, 2)),
+            tuple(kept(self._g, i, j - j % self._group)[j % self._group] for i, j in combinations(triple, 2)),
             tuple(kept(self._t1, i) for i in triple),
             tuple(kept(self._eps_occ, i) for i in triple),
             kept(self._eps_vir),
         )
 
-    def _kept(self, build: Callable[..., Any], *arguments: int) -> Any:
-        if (key := (build.__name__, arguments)) not in self._built:
-            self._built[key] = build(*arguments)
-        return self._built[key]
+    def _kept(self, build: Callable[..., Any], *orbitals: int) -> Any:
+        if (key := (build.__name__, orbitals)) not in self._built:
+            self._built[key] = {i // self._group for i in orbitals}, build(*orbitals)
+        return self._built[key][1]
 
     def _x(self, i: int) -> Tensor:
         """(ia|bf) and then t[imab] along f, for each pair of tiles: as [a, f, b], and as [b, f, a]."""
@@ -110,23 +125,23 @@ class Blocks:
             blocks += [block, block.transpose(0, 2)]
         return torch.stack(blocks).contiguous()
 
-    def _y(self, irrep: int, j: int) -> dict[int, Tensor]:
-        """t[kjcf] and then -(kc|jm) along f, as [f, c] for each tile; for each k of one irrep."""
-        blocks, own = [], having(self.tiles.occupied, irrep)
+    def _y(self, first: int, j: int) -> dict[int, Tensor]:
+        """t[kjcf] and then -(kc|jm) along f, as [f, c] for each tile; for each k of one group and irrep."""
+        blocks, own, irrep = [], self._peers[first], self.tiles.occupied[first]
         for c in self._distinct:
             f, m = self._summed(irrep ^ self.tiles.occupied[j] ^ self.tiles.irreps[c])
-            t2 = self._read("t2", (j,), tuple(own), f, self._tile(c))[0]
+            t2 = self._read("t2", (j,), own, f, self._tile(c))[0]
             b_oo = self._read("b_oo", self._aux, (j,), m)[:, 0]
-            ovoo = self.call.contract("Qm,kQc->kmc", -b_oo, self._b_ov(c))
+            ovoo = self.call.contract("Qm,kQc->kmc", -b_oo, self._b_ov(c)[own[0] : own[-1] + 1])
             if len(own) < len(ovoo):
-                ovoo = torch.stack([ovoo[k] for k in own])
+                ovoo = torch.stack([ovoo[k - first] for k in own])
             blocks.append(torch.cat([t2, ovoo], 1))
         return dict(zip(own, _split(blocks), strict=True))
 
-    def _g(self, i: int) -> list[Tensor]:
-        """(ia|jb) for each pair of tiles; for each j."""
-        contract = self.call.contract
-        return _split([contract("Qa,jQb->jab", self._b_ov(a)[i], self._b_ov(b)) for a, b in self._pairs])
+    def _g(self, i: int, first: int) -> list[Tensor]:
+        """(ia|jb) for each pair of tiles; for each j of one group."""
+        contract, j = self.call.contract, slice(first, first + self._group)
+        return _split([contract("Qa,jQb->jab", self._b_ov(a)[i], self._b_ov(b)[j]) for a, b in self._pairs])
 
     def _t1(self, i: int) -> Tensor:
         return torch.cat([self._read("t1", (i,), self._tile(a)) for a in self._distinct])
@@ -155,16 +170,18 @@ class Blocks:
         )
 
     def _read(self, name: str, *indices: Indices, axes: tuple[int, ...] = ()) -> Tensor:
-        if (name, indices) not in self._sources:
-            shape = tuple(map(len, indices))
-            block = torch.zeros(shape, dtype=torch.float64, device="meta" if self.call.is_meta else "cpu")
-            if not self.call.is_meta:
-                present = [[index for index in axis if index >= 0] for axis in indices]
-                for runs in product(*map(_runs, present)):
-                    places, spans = zip(*runs, strict=True)
-                    block[places] = slice_block(getattr(self.inputs, name), spans)
-            self._sources[name, indices] = self._placed(block.permute(axes).contiguous() if axes else block)
-        return self._sources[name, indices]
+        if (name, indices) in self._sources:
+            return self._sources[name, indices]
+        shape, source = tuple(map(len, indices)), getattr(self.inputs, name)
+        block = torch.zeros(shape, dtype=self.call.dtype, device="meta" if self.call.is_meta else "cpu")
+        if not self.call.is_meta:
+            for runs in product(*map(_runs, indices)):
+                places, spans = zip(*runs, strict=True)
+                block[places] = slice_block(source, spans)
+        block = self._placed(block.permute(axes).contiguous() if axes else block)
+        if self._keeps_sources or name in ("b_ov", "b_vv"):
+            self._sources[name, indices] = block
+        return block
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return move(tensor.to("meta") if self.call.is_meta else tensor, self.call.dtype, self.place)
@@ -180,7 +197,9 @@ def _split(blocks: list[Tensor]) -> list[Tensor]:
     return [stacked[at] for at in range(len(stacked))]
 
 
-def _runs(indices: Sequence[int]) -> list[tuple[slice, slice]]:
+@lru_cache(maxsize=256)
+def _runs(indices: Indices) -> list[tuple[slice, slice]]:
     """Where each run of consecutive indices lies among them, and what it spans."""
-    groups = (list(run) for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
+    present = [(place, index) for place, index in enumerate(indices) if index >= 0]
+    groups = (list(run) for _, run in groupby(present, lambda pair: pair[1] - pair[0]))
     return [(slice(run[0][0], run[-1][0] + 1), slice(run[0][1], run[-1][1] + 1)) for run in groups]

@@ -1,12 +1,12 @@
-"""The tiles of virtual orbitals over which (T) runs, from their irreps and the memory alone."""
+"""The tiles of virtual orbitals over which (T) runs, and the triples that go with them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, combinations_with_replacement, product
+from itertools import combinations, combinations_with_replacement, permutations, product
 
-from trntensor.ir.domain import ceil_div
+from trntensor.ir.domain import Block, Cut, Domain, ceil_div
 
 Orbit = tuple[int, int, int]  # three tiles, which stand for all their arrangements
 
@@ -41,11 +41,36 @@ class Tiles:
         for a, b, c in combinations_with_replacement(range(len(self.members)), 3):
             yield (c, a, b) if a == b else (a, b, c)
 
-    def third_orbitals(self, orbit: Orbit, i: int, j: int) -> list[int]:
-        """Each k <= j for which W is not zero by symmetry. Three electrons never share an orbital."""
-        a, b, c = (self.irreps[tile] for tile in orbit)
-        irrep = a ^ b ^ c ^ self.occupied[i] ^ self.occupied[j]
-        return [k for k in range(j + (i != j)) if self.occupied[k] == irrep]
+    def irrep_of(self, orbit: Orbit) -> int:
+        return self.irreps[orbit[0]] ^ self.irreps[orbit[1]] ^ self.irreps[orbit[2]]
+
+    def triples(self, irrep: int, ranges: Sequence[range]) -> list[tuple[int, int, int]]:
+        """Each i >= j >= k of an irrep. Three electrons never share an orbital, and two that do come last."""
+        return [
+            (k, i, j) if i == j else (i, j, k)
+            for i, j, k in product(*ranges)
+            if i >= j >= k != i and self.occupied[i] ^ self.occupied[j] ^ self.occupied[k] == irrep
+        ]
+
+    def domain(self, group: int) -> Domain:
+        """Blocks of (orbit, i, j, k). Each stays within three groups of so many occupied orbitals."""
+        nocc, orbits = len(self.occupied), list(self.orbits())
+        sizes = (1, 1, nocc) if group == nocc else (group,) * 3
+        cuts = (Cut(0, len(orbits), 1), *(Cut(loop, nocc, size) for loop, size in enumerate(sizes, 1)))
+        boxes = [
+            (i, j, k) for i, j, k in product(*map(Cut.ranges, cuts[1:])) if i.start >= j.start >= k.start
+        ]
+        counts = {
+            irrep: [len(self.triples(irrep, box)) for box in boxes]
+            for irrep in set(map(self.irrep_of, orbits))
+        }
+        listed = tuple(
+            (Block((range(number, number + 1), *box)), count * len(set(permutations(orbit))))
+            for number, orbit in enumerate(orbits)
+            for box, count in zip(boxes, counts[self.irrep_of(orbit)], strict=True)
+            if count
+        )
+        return Domain(cuts, listed=listed)
 
     @cached_property
     def count(self) -> float:

@@ -312,7 +312,7 @@ def triples(
     for tile in given:
         tiles.append(start_tile(operands, tile, levels, len(scales)))
 
-    blocks: list[list[nl.NkiTensor]] = []
+    blocks = []  # type: ignore[var-annotated]
     for start in range(0, edge, EPOCH):
         first, end = core_share(min(EPOCH, edge - start))
         factors = []
