@@ -154,6 +154,7 @@ def every_probe() -> list[Probe]:
         *map(grouped.probe, KERNEL_DTYPES),
         *(transform.probe(dtype, layout) for layout in ("mnP", "Pmn", "packed") for dtype in KERNEL_DTYPES),
         *map(coulomb_exchange.probe, (False, True)),
+        coulomb_exchange.HALF_PROBE,
         *map(pair_energy.probe, KERNEL_DTYPES),
         triples.PROBE,
         *SPLIT_PROBES,

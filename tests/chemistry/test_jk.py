@@ -140,6 +140,16 @@ def test_one_kernel_reads_resident_integrals_once(target, layout, shape):
     check(got, want, 1e-5)
 
 
+@pytest.mark.parametrize("is_resident", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_where_the_sums_do_not_fit_the_chip_products_finish_them(is_resident):
+    operands, want = jk_inputs("packed", 1200, 3, 3, torch.float32)
+    with profile("trn2") as report:
+        got = df_jk(*(map(to_xla, operands) if is_resident else operands))
+    assert report.launches[0].kernel == "half_transform"
+    assert report.to_device_bytes == sum(each.nbytes for each in operands)
+    check(got, want, 1e-5)
+
+
 def test_host_integrals_stream_through_several_launches_and_blocks_of_orbitals():
     operands, want = jk_inputs("packed", 10, 520, 6, torch.float32)
     with assume_host(stream_bytes=4 * 4 * 55), profile("trn2") as report:
@@ -179,6 +189,15 @@ def test_the_tiler_counts_what_the_kernel_does(shape):
     report, chosen = modelled(target, *shape), plan(target, 2, Extents(*shape, True))
     assert 0.9 * chosen.instructions[0] <= report.launches[0].instructions <= chosen.instructions[0] < 2000
     assert chosen.seconds == pytest.approx(report.seconds, rel=0.35)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["trn1", "trn2", "trn3"])
+@pytest.mark.parametrize("shape", [(1090, 20, 4), (1100, 300, 4), (640, 512, 6), (2522, 215, 70), (5000, 600, 2)])
+def test_the_kernels_fit_at_the_edges_of_their_tilings(target, shape):
+    report = modelled(target, *shape)
+    assert report.launches[0].kernel in ("coulomb_exchange", "half_transform")
+    assert max(launch.instructions for launch in report.launches) < TRN2.max_instructions
 
 
 @pytest.mark.slow

@@ -111,6 +111,14 @@ def test_any_density(name):
         np.testing.assert_allclose(found, want, rtol=0, atol=1e-12, strict=True)
 
 
+def test_a_general_density_on_the_emulator():
+    dm = densities(6)["complex"]
+    with profile("trn2") as report:
+        got = accelerate(lithium_hydride(), dtype="float32").get_jk(dm=dm, hermi=0)
+    np.testing.assert_allclose(got, lithium_hydride().get_jk(dm=dm, hermi=0), atol=1e-5)
+    assert "half_transform" in {launch.kernel for launch in report.launches}
+
+
 def test_attenuated_exchange_is_ours_too(builds):
     mf, dm = accelerate(field()), densities(13)["indefinite"]
     np.testing.assert_allclose(mf.get_k(dm=dm, omega=0.3), field().get_k(dm=dm, omega=0.3), atol=1e-9)

@@ -95,21 +95,21 @@ def match_kernels(program: Program, context: Context) -> Program:
 
 
 def _with_coulomb_exchange(program: Program, context: Context) -> Program:
-    """Have one kernel make each density's J and K, where its half-transformed integrals are made."""
+    """Have a kernel make each density's J and K or, failing that, its half-transformed integrals."""
     made: dict[int | None, int] = {}
 
     def rule(graph: Graph, value: int, step: Step) -> int | None:
         assert context.chip is not None
-        if context.is_finite and (found := coulomb_exchange.match(program, value)) is not None:
-            choice = found.call.choose(
-                [program.types[each] for each in found.operands], context.chip, context.home
-            )
+        for found in coulomb_exchange.matches(program, value) if context.is_finite else ():
+            kinds = [graph.types[operand] for operand in step.operands]
+            choice = found.call.choose(kinds, context.chip, context.home)
             if choice is not None and choice.executor == "nki":
                 call = Step(
-                    shaped(()), found.operands, CALL, (found.call,), executor="nki", reason=choice.reason
+                    shaped(()), step.operands, CALL, (found.call,), executor="nki", reason=choice.reason
                 )
-                kind = program.types[found.results[1]].but(place="chip")
-                made.update(zip(found.results, graph.unpack(call, [kind, kind]), strict=True))
+                items = graph.unpack(call, [kind.but(place="chip") for kind in found.kinds])
+                made.update(zip(found.results, items, strict=True))
+                break
         return made.get(value)
 
     return rewrite(program, rule)

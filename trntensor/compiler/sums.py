@@ -158,7 +158,8 @@ class _Expansion:
 
     def _is_unpacked(self, value: int) -> bool:
         """Whether a step needs triangles as whole squares: a kernel and the engine unpack as they go."""
-        if all(self.source.step(reader).op == CALL for reader in self.source.readers[value]):
+        readers = map(self.source.step, self.source.readers[value])
+        if all(step.op == CALL or _is_weighted_sum(step, step.operands.index(value)) for step in readers):
             return False
         return bool(self.on_chip or self.is_dd or not self.inner.is_cpu or engine.obstacle(self.work))
 
@@ -182,12 +183,15 @@ class _Expansion:
         return (limit_bytes // 2 - fixed) // max(1, per_index)
 
 
+def _is_weighted_sum(step: Step, side: int) -> bool:
+    term = step.equation.inputs[side]
+    return (term[1:], term[:1]) == (step.equation.output, step.equation.inputs[1 - side])
+
+
 def _on_triangles(body: Graph, step: Step, kind: TensorType) -> tuple[Step, TensorType]:
     """A weighted sum of packed matrices is that of their triangles, at half the work."""
-    equation = step.equation
-    for side, term in enumerate(equation.inputs):
-        packed = body.types[step.operands[side]]
-        if packed.packed and (term[1:], term[:1]) == (equation.output, equation.inputs[1 - side]):
+    for side, packed in enumerate(body.types[operand] for operand in step.operands):
+        if packed.packed and _is_weighted_sum(step, side):
             shape = packed.stored_shape
             stored = replace(packed, shape=shape, packed=False, loops=packed.loops[:2])
             rows = body.call(_Rows(), [step.operands[side]], stored, aliases=True)

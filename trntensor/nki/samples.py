@@ -122,6 +122,17 @@ def _coulomb_exchange(out: Tensor, eri: Tensor, c_occ: Tensor, sums: Tensor, *_:
     yield Sample(out.double()[:, :, m, n].sum(0), want, roundings * _rounding(size, torch.float32) / 2)
 
 
+def _half_transform(outputs: Sequence[Tensor], eri: Tensor, c_occ: Tensor, *_: Any) -> Iterator[Sample]:
+    """All of X, and its weight, for some P."""
+    (x, weights), c_occ = outputs, c_occ.double()
+    for (p,) in points([len(eri)], 4):
+        matrix = _square(eri[p], len(c_occ))
+        want, size = c_occ.T @ matrix, c_occ.abs().T @ matrix.abs()
+        error = (2 * PARTITIONS + c_occ.numel() // PARTITIONS) * _rounding(size, torch.float32)
+        yield Sample(x[p], want, error)
+        yield Sample(weights[0, p], (want * c_occ.T).sum(), (error * c_occ.abs().T).sum())
+
+
 def _transform(b: Tensor, eri: Tensor, c_occ: Tensor, c_vir: Tensor, *_: Any) -> Iterator[Sample]:
     """Whole rows B[i, P, :]."""
     c_vir = c_vir.double()
@@ -183,5 +194,6 @@ SAMPLERS: Mapping[str, Callable[..., Iterator[Sample]]] = {
     "ao_to_mo": _transform,
     "ao_to_mo_mnp": lambda b, eri, *rest: _transform(b, eri.permute(2, 0, 1), *rest),
     "coulomb_exchange": _coulomb_exchange,
+    "half_transform": _half_transform,
     "mp2_energy": _pair_sums,
 }

@@ -2,6 +2,7 @@
 
 The Tensor engine makes X and the lower strips of K = X^T X. The Vector engine meanwhile adds each matrix to
 J, weighted by X[P, i, n] C[n, i]. The cores share P, and each carries its own sums from launch to launch.
+Where those sums do not fit SBUF, `half_transform` stores X and the weights for general products to finish.
 """
 
 import nki
@@ -48,13 +49,49 @@ def load_squares(src_hbm: nl.NkiTensor) -> nl.NkiTensor:
     return panel_sbuf
 
 
-def half_transform(half_sbuf: nl.NkiTensor, panel_sbuf: nl.NkiTensor, occ_sbuf: nl.NkiTensor) -> None:
+def load_orbitals(c_occ: nl.NkiTensor) -> nl.NkiTensor:
+    """Past the last row of a ragged tile C is zero, as X is, so whole tiles can be multiplied and summed."""
+    nbasis, nocc = c_occ.shape
+    tiles = ceil_div(nbasis, PARTITIONS)
+    occ_sbuf = nl.ndarray((min(nbasis, PARTITIONS), tiles, nocc), dtype=nl.float32, buffer=nl.sbuf)
+    nisa.memset(dst=occ_sbuf[:, tiles - 1, :], value=0.0)
+    load_tiles(occ_sbuf, c_occ)
+    return occ_sbuf
+
+
+def filled(rows: int, columns: int, value: float) -> nl.NkiTensor:
+    tile_sbuf = nl.ndarray((rows, columns), dtype=nl.float32, buffer=nl.sbuf)
+    nisa.memset(dst=tile_sbuf, value=value)
+    return tile_sbuf
+
+
+def new_half(partitions: int, tiles: int, count: int, nocc: int) -> nl.NkiTensor:
+    half_sbuf = nl.ndarray((partitions, tiles, count, nocc), dtype=nl.float32, buffer=nl.sbuf)
+    nisa.memset(dst=half_sbuf[:, tiles - 1, :, :], value=0.0)
+    return half_sbuf
+
+
+def multiply_panel(
+    half_sbuf: nl.NkiTensor, panel_sbuf: nl.NkiTensor, occ_sbuf: nl.NkiTensor, nbasis: int
+) -> None:
     """Set `half[n % 128, n tile, P, i]` to the sum over m of `panel[m % 128, P, m tile, n] C[m, i]`."""
-    nbasis = panel_sbuf.shape[3]
-    for n in range(0, nbasis, PARTITIONS):
-        rows = min(PARTITIONS, nbasis - n)
+    columns = panel_sbuf.shape[3]
+    for n in range(0, columns, PARTITIONS):
+        rows = min(PARTITIONS, columns - n)
         tile_sbuf = half_sbuf[0:rows, n // PARTITIONS, :, :].permute((0, 2, 1))
         first_product(tile_sbuf, panel_sbuf[:, :, :, nl.ds(n, rows)], occ_sbuf, nbasis)
+
+
+def transposed_half(half_sbuf: nl.NkiTensor, columns: int) -> nl.NkiTensor:
+    """Return `half[n % 128, n tile, P, i]` as `[(P, i) % 128, (P, i) tile, n]`."""
+    partitions, tiles, count, nocc = half_sbuf.shape
+    terms_sbuf = half_sbuf.reshape((partitions, tiles, count * nocc))
+    shape = (min(count * nocc, PARTITIONS), ceil_div(count * nocc, PARTITIONS), columns)
+    x_sbuf = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
+    for n in range(0, columns, PARTITIONS):
+        rows = min(PARTITIONS, columns - n)
+        transpose_tiles(x_sbuf[:, :, nl.ds(n, rows)], terms_sbuf[0:rows, n // PARTITIONS, :], 1)
+    return x_sbuf
 
 
 def fitted_density(half_sbuf: nl.NkiTensor, occ_sbuf: nl.NkiTensor, ones_sbuf: nl.NkiTensor) -> nl.NkiTensor:
@@ -92,14 +129,7 @@ def add_coulomb(strips: list[nl.NkiTensor], panel_sbuf: nl.NkiTensor, weights_sb
             )
 
 
-def add_exchange(strips: list[nl.NkiTensor], half_sbuf: nl.NkiTensor, nbasis: int) -> None:
-    """Add X^T X for `half[n % 128, n tile, (P, i)]`, once a transpose has put the sum on partitions."""
-    depth = half_sbuf.shape[2]
-    shape = (min(depth, PARTITIONS), ceil_div(depth, PARTITIONS), nbasis)
-    x_sbuf = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
-    for tile in range(len(strips)):
-        rows = strips[tile].shape[0]
-        transpose_tiles(x_sbuf[:, :, nl.ds(tile * PARTITIONS, rows)], half_sbuf[0:rows, tile, :], 1)
+def add_exchange(strips: list[nl.NkiTensor], x_sbuf: nl.NkiTensor, depth: int) -> None:
     for tile in range(len(strips)):
         rows, columns = strips[tile].shape
         width = ceil_div(columns, ceil_div(columns, BANK))
@@ -134,12 +164,7 @@ def coulomb_exchange(
         return out
 
     triangles = open_triangles(eri, first, end, nbasis) if packed else None
-    # Past the last row of a ragged tile, C and X are zero, so that whole tiles can be multiplied and summed.
-    occ_sbuf = nl.ndarray((partitions, tiles, nocc), dtype=nl.float32, buffer=nl.sbuf)
-    nisa.memset(dst=occ_sbuf[:, tiles - 1, :], value=0.0)
-    load_tiles(occ_sbuf, c_occ)
-    ones_sbuf = nl.ndarray((partitions, partitions), dtype=nl.float32, buffer=nl.sbuf)
-    nisa.memset(dst=ones_sbuf, value=1.0)
+    occ_sbuf, ones_sbuf = load_orbitals(c_occ), filled(partitions, partitions, 1.0)
     panels = []
     for start in range(first, end, group):
         members = min(group, end - start)
@@ -167,18 +192,68 @@ def coulomb_exchange(
             start, members, member, count = panels[stage - 2]
             weights_sbuf = fitted_density(half_sbuf[:, :, nl.ds(member, count), :], occ_sbuf, ones_sbuf)
             if member + count == members:
-                add_exchange(k_strips, half_sbuf.reshape((partitions, tiles, members * nocc)), nbasis)
+                add_exchange(k_strips, transposed_half(half_sbuf, nbasis), members * nocc)
         if is_multiplied:
             start, members, member, count = panels[stage - 1]
             if member == 0:
-                half_sbuf = nl.ndarray((partitions, tiles, members, nocc), dtype=nl.float32, buffer=nl.sbuf)
-                nisa.memset(dst=half_sbuf[:, tiles - 1, :, :], value=0.0)
-            half_transform(half_sbuf[:, :, nl.ds(member, count), :], fetched[stage - 1][0], occ_sbuf)
+                half_sbuf = new_half(partitions, tiles, members, nocc)
+            multiply_panel(half_sbuf[:, :, nl.ds(member, count), :], fetched[stage - 1][0], occ_sbuf, nbasis)
         if stage > 1:
             add_coulomb(j_strips, fetched[stage - 2][0], weights_sbuf)
 
-    zeros_sbuf = nl.ndarray((partitions, nbasis), dtype=nl.float32, buffer=nl.sbuf)
-    nisa.memset(dst=zeros_sbuf, value=0.0)
+    zeros_sbuf = filled(partitions, nbasis, 0.0)
     store_strips(out[core, 0], j_strips, zeros_sbuf)
     store_strips(out[core, 1], k_strips, zeros_sbuf)
     return out
+
+
+@nki.jit
+def half_transform(eri: nl.NkiTensor, c_occ: nl.NkiTensor, width: int) -> tuple[nl.NkiTensor, nl.NkiTensor]:
+    """Return X[P, i, n] and X[P, i, n] C[n, i] as (1, P), from packed integrals in panels of `width` n.
+
+    `width` is all of n or a multiple of 128. It takes up to 512 orbitals.
+    """
+    naux = eri.shape[0]
+    nbasis, nocc = c_occ.shape
+    partitions = min(nbasis, PARTITIONS)
+    x = nl.ndarray((naux, nocc, nbasis), dtype=nl.float32, buffer=nl.shared_hbm)
+    weights = nl.ndarray((1, naux), dtype=nl.float32, buffer=nl.shared_hbm)
+    first, end = core_share(naux)
+    if first == end:
+        return x, weights
+
+    triangles = open_triangles(eri, first, end, nbasis)
+    occ_sbuf, ones_sbuf = load_orbitals(c_occ), filled(partitions, partitions, 1.0)
+    weights_sbuf = filled(1, end - first, 0.0)
+    panels = []
+    for p in range(first, end):
+        for n in range(0, nbasis, width):
+            panels.append((p, n, min(width, nbasis - n)))
+
+    # As above, a panel is loaded in one stage, multiplied in the next and finished in the third.
+    fetched = []
+    half_sbuf = None
+    for stage in range(len(panels) + 2):
+        if stage < len(panels):
+            p, n, columns = panels[stage]
+            fetched.append(fetch_panel(triangles, p, 1, n, columns))
+        is_multiplied = stage > 0 and stage <= len(panels)
+        if is_multiplied:
+            mirror_panel(triangles, fetched[stage - 1], panels[stage - 1][1])
+        if stage > 1:
+            p, n, columns = panels[stage - 2]
+            x_sbuf = transposed_half(half_sbuf, columns)
+            for i in range(0, nocc, PARTITIONS):
+                rows = min(PARTITIONS, nocc - i)
+                nisa.dma_copy(
+                    dst=x[p, nl.ds(i, rows), nl.ds(n, columns)], src=x_sbuf[0:rows, i // PARTITIONS, :]
+                )
+            rows_sbuf = occ_sbuf[:, nl.ds(n // PARTITIONS, ceil_div(columns, PARTITIONS)), :]
+            part_sbuf = fitted_density(half_sbuf, rows_sbuf, ones_sbuf)
+            own_sbuf = weights_sbuf[:, nl.ds(p - first, 1)]
+            nisa.tensor_tensor(dst=own_sbuf, data1=own_sbuf, data2=part_sbuf[0:1, :], op=nl.add)
+        if is_multiplied:
+            half_sbuf = new_half(partitions, ceil_div(panels[stage - 1][2], PARTITIONS), 1, nocc)
+            multiply_panel(half_sbuf, fetched[stage - 1][0], occ_sbuf, nbasis)
+    nisa.dma_copy(dst=weights[:, first:end], src=weights_sbuf)
+    return x, weights

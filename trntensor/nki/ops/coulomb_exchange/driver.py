@@ -1,13 +1,14 @@
-"""Run the J and K kernel on a device, a launch for each range of P."""
+"""Run the kernels of J and K on a device, a launch for each range of P."""
 
 from torch import Tensor
 
 from trntensor.ir.domain import Block, Domain
 from trntensor.nki.launch import Device, Kernel
 from trntensor.nki.ops.coulomb_exchange.tiler import Plan
-from trntensor.runtime.blocks import Panels, run_blocks
+from trntensor.runtime.blocks import Concatenate, Panels, run_blocks
 
-_KERNEL = Kernel("trntensor.nki.kernels.coulomb_exchange", "coulomb_exchange")
+_MODULE = "trntensor.nki.kernels.coulomb_exchange"
+_KERNEL, _HALF_KERNEL = Kernel(_MODULE, "coulomb_exchange"), Kernel(_MODULE, "half_transform")
 
 
 def coulomb_exchange(device: Device, eri: Tensor, c_occ: Tensor, chosen: Plan) -> list[Tensor]:
@@ -26,3 +27,16 @@ def coulomb_exchange(device: Device, eri: Tensor, c_occ: Tensor, chosen: Plan) -
     total = sums.sum(0)
     mirrored = total.tril() + total.tril(-1).mT
     return [(mirrored if eri.ndim == 2 else total)[0], mirrored[1]]
+
+
+def half_transform(device: Device, eri: Tensor, c_occ: Tensor, chosen: Plan) -> list[Tensor]:
+    """Return X[P, i, n] = C[m, i] eri[P, m, n] and X[P, i, n] C[n, i], from resident packed integrals."""
+    occupied = Panels(Tensor.contiguous, c_occ, (None, 1))
+    integrals = Panels(Tensor.contiguous, eri, (0,), most=1)
+
+    def launch(block: Block) -> list[Tensor]:
+        return device.launch(_HALF_KERNEL, integrals[block], occupied[block], *chosen.tiles)
+
+    domain = Domain.grid((len(eri), c_occ.shape[1]), (chosen.auxiliary, chosen.occupied))
+    half, weights = run_blocks(domain, launch, [Concatenate((0, 1)), Concatenate((None, 0))])
+    return [half, weights[0]]

@@ -1,9 +1,9 @@
-"""Finding the steps of J and K in a program, and deciding if the kernel takes them."""
+"""Finding the steps of J and K in a program, and deciding which kernel takes them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +12,18 @@ from trntensor.backends.site import Function, Site
 from trntensor.ir.ops import CONTRACT
 from trntensor.ir.program import Program
 from trntensor.ir.types import TensorType
-from trntensor.nki.choice import Choice, choose_executor, sized
-from trntensor.nki.compiling import kernels
-from trntensor.nki.fallback import run_kernel
+from trntensor.nki.choice import Choice, Work, choose_executor, sized
+from trntensor.nki.compiling import Compilation, kernels
+from trntensor.nki.fallback import Probe, run_kernel
 from trntensor.nki.launch import Device
-from trntensor.nki.ops.coulomb_exchange.driver import coulomb_exchange
-from trntensor.nki.ops.coulomb_exchange.probe import probe
-from trntensor.nki.ops.coulomb_exchange.tiler import Extents, plan
+from trntensor.nki.ops.coulomb_exchange.driver import coulomb_exchange, half_transform
+from trntensor.nki.ops.coulomb_exchange.probe import HALF_PROBE, probe
+from trntensor.nki.ops.coulomb_exchange.tiler import Extents, Plan, plan, plan_half
 from trntensor.nki.ops.transform.driver import unpacked
 from trntensor.nki.ops.transform.tiler import copy_seconds
 from trntensor.nki.targets import Target
+
+_TORCH_ELEMENTS = 2**26  # of the squares that torch holds at a time, if it stands in for a kernel
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,11 @@ class CoulombExchange:
 
     name = "coulomb_exchange"
 
-    def extents(self, eri: TensorType, c_occ: TensorType) -> Extents:
-        nbasis, nocc = c_occ.shape
-        return Extents(nbasis, nocc, eri.shape[self.term.index("P")], eri.packed)
-
     def choose(
         self, kinds: Sequence[TensorType], chip: tuple[Target, int], device: Device | None
     ) -> Choice | None:
         """Where the steps run as one, or None if the kernel cannot hold them."""
-        work = self.extents(*kinds)
+        work = _extents(self.term, *kinds)
         if (chosen := plan(*chip, work)) is None:
             return None
         square_bytes, integral_bytes = 4 * work.nbasis**2, work.naux * work.matrix_bytes
@@ -53,17 +51,11 @@ class CoulombExchange:
             torch_ops=4,
         )
         laying_out = copy_seconds(*chip, integral_bytes) if self.term == "mnP" else 0.0
-        return choose_executor(
-            whole,
-            torch.float32,
-            lambda *_: chosen.seconds + laying_out,
-            device,
-            probe(work.is_packed).name,
-            lambda _, lnc: kernels(self.name, work, chosen.instructions, lnc),
-        )
+        chosen = replace(chosen, seconds=chosen.seconds + laying_out)
+        return _choose(self.name, work, whole, chosen, probe(work.is_packed), device)
 
     def bind_to(self, site: Site) -> Function:
-        device, work = site.device(), self.extents(*site.operands)
+        device, work = site.device(), _extents(self.term, *site.operands)
         chosen = plan(device.target, device.lnc, work)
         assert chosen is not None  # what fits SBUF does not depend on the number of P
 
@@ -75,24 +67,83 @@ class CoulombExchange:
         return run
 
 
+@dataclass(frozen=True)
+class HalfTransform:
+    """The constant of a call that gives X[P, i, n] = C[m, i] eri[P, m, n] and X[P, i, n] C[n, i]."""
+
+    name = "half_transform"
+
+    def choose(
+        self, kinds: Sequence[TensorType], chip: tuple[Target, int], device: Device | None
+    ) -> Choice | None:
+        work = _extents("Pmn", *kinds)
+        if (chosen := plan_half(*chip, work)) is None:
+            return None
+        square_bytes = 4 * work.naux * work.nbasis**2
+        whole = sized(
+            work.naux * work.nocc * work.nbasis**2,
+            [kinds[0].nbytes, kinds[1].nbytes, 4 * work.naux * work.nocc * work.nbasis],
+            [kind.resident for kind in kinds],
+            torch_bytes=4 * square_bytes,
+            torch_ops=4,
+        )
+        return _choose(self.name, work, whole, chosen, HALF_PROBE, device)
+
+    def bind_to(self, site: Site) -> Function:
+        device = site.device()
+        chosen = plan_half(device.target, device.lnc, _extents("Pmn", *site.operands))
+        assert chosen is not None
+
+        def run(eri: Tensor, c_occ: Tensor) -> list[Tensor]:
+            kernel = partial(half_transform, device, eri, c_occ, chosen)
+            return run_kernel(device, HALF_PROBE, kernel, partial(_half_by_torch, eri, c_occ))
+
+        return run
+
+
+def _extents(term: str, eri: TensorType, c_occ: TensorType) -> Extents:
+    nbasis, nocc = c_occ.shape
+    return Extents(nbasis, nocc, eri.shape[term.index("P")], eri.packed)
+
+
+def _choose(
+    name: str, work: Extents, whole: Work, chosen: Plan, check: Probe, device: Device | None
+) -> Choice:
+    def compilations(target: Target, lnc: int) -> list[Compilation]:
+        return kernels(name, work, chosen.instructions, lnc)
+
+    return choose_executor(whole, torch.float32, lambda *_: chosen.seconds, device, check.name, compilations)
+
+
+def _squares(eri: Tensor, nbasis: int) -> Iterator[Tensor]:
+    """The integrals in parts, since squares take more room than triangles."""
+    for part in eri.split(max(1, _TORCH_ELEMENTS // nbasis**2)):
+        yield unpacked(part, nbasis) if part.ndim == 2 else part
+
+
+def _half_by_torch(eri: Tensor, c_occ: Tensor) -> list[Tensor]:
+    half = torch.cat([c_occ.T @ square for square in _squares(eri, len(c_occ))])
+    return [half, (half * c_occ.T).sum((1, 2))]
+
+
 def _by_torch(eri: Tensor, c_occ: Tensor) -> list[Tensor]:
     j, k = (c_occ.new_zeros((len(c_occ),) * 2) for _ in range(2))
-    for part in eri.split(max(1, 2**26 // len(c_occ) ** 2)):  # squares take more room than triangles
-        square = unpacked(part, len(c_occ)) if part.ndim == 2 else part
-        half = c_occ.T @ square
-        j = j + torch.tensordot((half * c_occ.T).sum((1, 2)), square, 1)
-        k = k + half.flatten(0, 1).T @ half.flatten(0, 1)
+    for square in _squares(eri, len(c_occ)):
+        half, weights = _half_by_torch(square, c_occ)
+        j, k = j + torch.tensordot(weights, square, 1), k + half.flatten(0, 1).T @ half.flatten(0, 1)
     return [j, k]
 
 
 class Found(NamedTuple):
-    call: CoulombExchange
-    operands: tuple[int, ...]  # the integrals and the orbitals
-    results: tuple[int | None, int]  # J, if it is wanted, and K
+    """A call on the operands of the half-transform, and the value, if any, that each of its results is."""
+
+    call: CoulombExchange | HalfTransform
+    results: tuple[int | None, ...]
+    kinds: tuple[TensorType, ...]
 
 
-def match(program: Program, half: int) -> Found | None:
-    """Recognise a value as half-transformed integrals in float32, from which only K and J are made."""
+def matches(program: Program, half: int) -> Iterator[Found]:
+    """If a value is half-transformed integrals in float32, the calls that could make it, largest first."""
 
     def is_step(value: int, subscripts: str, *operands: int) -> bool:
         step = program.step(value)
@@ -103,20 +154,20 @@ def match(program: Program, half: int) -> Found | None:
             is_free and step.operands == operands and [*step.equation.inputs, step.equation.output] == terms
         )
 
-    operands = program.operands(half)
+    def reader(of: int | None, subscripts: str, *operands: Any) -> int | None:
+        readers = () if of is None else program.readers[of]
+        return next((each for each in readers if is_step(each, subscripts, *operands)), None)
+
+    operands, kind = program.operands(half), program.types[half]
     term = next((term for term in ("Pmn", "mnP") if is_step(half, f"{term},mi->Pin", *operands)), None)
-    if term is None or program.types[half].dtype != torch.float32 or not set(operands) <= set(program.inputs):
-        return None
+    if term is None or kind.dtype != torch.float32 or not set(operands) <= set(program.inputs):
+        return
     eri, c_occ = operands
-    *others, k = dict.fromkeys(program.readers[half]) or (half,)
-    if half in program.results or not is_step(k, "Pim,Pin->mn", half, half):
-        return None
-    if not others:
-        return Found(CoulombExchange(term), operands, (None, k))
-    fitted, readers = others[0], program.readers[others[0]]
-    if len(others) == len(readers) == 1 and fitted not in program.results:
-        is_coulomb = is_step(fitted, "Pin,ni->P", half, c_occ) and is_step(
-            readers[0], f"P,{term}->mn", fitted, eri
-        )
-        return Found(CoulombExchange(term), operands, (readers[0], k)) if is_coulomb else None
-    return None
+    fitted, k = reader(half, "Pin,ni->P", half, c_occ), reader(half, "Pim,Pin->mn", half, half)
+    j = reader(fitted, f"P,{term}->mn", fitted, eri)
+    inner = {half, fitted} - {None}
+    is_closed = all(set(program.readers[each]) <= {fitted, j, k} for each in inner if each is not None)
+    if k is not None and is_closed and inner.isdisjoint(program.results):
+        yield Found(CoulombExchange(term), (j, k), (program.types[k],) * 2)
+    if program.types[eri].packed:
+        yield Found(HalfTransform(), (half, fitted), (kind, kind.like(kind.shape[:1], kind.loops[:1])))

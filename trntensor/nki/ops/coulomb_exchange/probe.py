@@ -1,4 +1,4 @@
-"""The small, fixed runs by which the J and K kernel is checked against float64."""
+"""The small, fixed runs by which the kernels of J and K are checked against float64."""
 
 from functools import cache, partial
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trntensor.nki.fallback import TOLERANCES, Probe, sample, together
 from trntensor.nki.launch import Device
-from trntensor.nki.ops.coulomb_exchange.driver import coulomb_exchange
+from trntensor.nki.ops.coulomb_exchange.driver import coulomb_exchange, half_transform
 from trntensor.nki.ops.coulomb_exchange.tiler import Plan
 
 # (nbasis, nocc, naux, group, batch): ragged tiles and a ragged group, and then nothing for the second core.
@@ -31,3 +31,21 @@ def probe(is_packed: bool) -> Probe:
 
     name = f"coulomb_exchange[float32, {'packed' if is_packed else 'Pmn'}]"
     return Probe(name, together(*(partial(run, *case) for case in _CASES)), TOLERANCES[torch.float32])
+
+
+def _half(nbasis: int, naux: int, width: int, device: Device) -> tuple[Tensor, Tensor]:
+    eri, c_occ = sample(torch.float32, (naux, nbasis, nbasis), (nbasis, 5))
+    eri = eri.tril() + eri.tril(-1).mT
+    half = c_occ.double().T @ eri.double()
+    want = half, (half * c_occ.double().T).sum((1, 2))
+    rows, columns = torch.tril_indices(nbasis, nbasis)
+    eri = device.upload(eri[:, rows, columns].contiguous())
+    got = half_transform(device, eri, device.upload(c_occ), Plan(5, naux, (width,), 0.0, ()))
+    return torch.cat([each.cpu().flatten() for each in got]), torch.cat([each.flatten() for each in want])
+
+
+HALF_PROBE = Probe(
+    "half_transform[float32, packed]",
+    together(partial(_half, 134, 3, 128), partial(_half, 6, 1, 6)),
+    TOLERANCES[torch.float32],
+)

@@ -129,3 +129,53 @@ def _round(target: Target, work: Extents, group: int, batch: int) -> tuple[int, 
     loading = group * sum(targets.dma_seconds(target, rows * run, run, rows) for rows, run in runs)
     vector = (passes + group * tiles * targets.MIN_CYCLES) / target.vector_hz
     return instructions, max(cycles / target.tensor_hz, vector, loading)
+
+
+@lru_cache(maxsize=256)
+def plan_half(target: Target, lnc: int, work: Extents) -> Plan | None:
+    """The plan of `half_transform`, with the most orbitals and then the widest panels that fit, or None."""
+    nbasis, tiles = work.nbasis, ceil_div(work.nbasis, PARTITIONS)
+    widths = [nbasis, *range(min(8, tiles - 1) * PARTITIONS, 0, -PARTITIONS)]
+    most = BANK
+    while most:
+        occupied = even_size(work.nocc, most)
+        for width in widths:
+            across = ceil_div(width, PARTITIONS)
+            # Two panels, each with the rows to its left that are to be mirrored; C; and X in three forms.
+            held = 2 * (tiles * width + across * nbasis * (width < nbasis)) + tiles * occupied
+            held += 2 * across * occupied + ceil_div(occupied, PARTITIONS) * width
+            if held * _ITEM_BYTES + 2 * _SPARE_BYTES <= target.sbuf_bytes:
+                return _half_launches(target, lnc, work, occupied, width)
+        most = min(occupied - 1, ceil_div(occupied * 2, 3))
+    return None
+
+
+def _half_launches(target: Target, lnc: int, work: Extents, occupied: int, width: int) -> Plan | None:
+    nbasis, strips = work.nbasis, _strips(work.nbasis)
+    tiles, panels, depths = len(strips), ceil_div(nbasis, width), ceil_div(occupied, PARTITIONS)
+    instructions = panels * (6 + depths) + tiles * (tiles + 5 + transpose_instructions(occupied))
+    instructions += sum(tile + ceil_div(tile, 4) + (panels > 1) for tile in range(tiles))
+    instructions += sum(tiles - n // PARTITIONS for n in range(0, nbasis, width))
+    cycles = sum(
+        tiles * targets.matmul_cycles(rows, occupied, True)
+        + (tile + 1 + depths) * targets.transpose_cycles(target, rows, min(nbasis, PARTITIONS), True)
+        for tile, (rows, _) in enumerate(strips)
+    )
+    square_bytes = _ITEM_BYTES * nbasis**2
+    loading = targets.dma_seconds(target, square_bytes, _ITEM_BYTES * width)
+    fixed = 16 + tiles + nbasis * (target.version == 2)
+    largest = max(
+        square_bytes if target.version == 2 else work.matrix_bytes, _ITEM_BYTES * work.nocc * nbasis
+    )
+    most = min(
+        (target.max_instructions - 1 - fixed) // instructions * lnc, (target.max_tensor_bytes - 1) // largest
+    )
+    if most < 1:
+        return None
+    auxiliary, blocks = even_size(work.naux, most, lnc if most >= lnc else 1), ceil_div(work.nocc, occupied)
+    seconds = ceil_div(work.naux, auxiliary) * target.launch_seconds
+    seconds += ceil_div(work.naux, lnc) * max(cycles / target.tensor_hz, loading)
+    counts = tuple(
+        fixed + ceil_div(size, lnc) * instructions for size in (auxiliary, work.naux % auxiliary) if size
+    )
+    return Plan(occupied, auxiliary, (width,), blocks * seconds, counts * (1 + (work.nocc % occupied > 0)))
