@@ -13,7 +13,9 @@ from tests.chemistry.oracles import LAYOUTS, assert_near, jk_inputs
 from tests.chemistry.test_memory import allocated_bytes, store  # noqa: F401  (a fixture)
 from trntensor import BackendError, EinsumError, MemoryLimitError, df_jk, from_xla, to_xla, use_backend
 from trntensor.nki import profile
-from trntensor.nki.ops.coulomb_exchange.tiler import Extents, plan
+from trntensor.nki.device import current_device
+from trntensor.nki.ops.coulomb_exchange import driver
+from trntensor.nki.ops.coulomb_exchange.tiler import Extents, Plan, plan
 from trntensor.nki.targets import TARGETS, gemm_seconds
 from trntensor.runtime.machine import assume_host
 
@@ -140,9 +142,10 @@ def test_one_kernel_reads_resident_integrals_once(target, layout, shape):
     check(got, want, 1e-5)
 
 
-@pytest.mark.parametrize("is_resident", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_resident", [True, False])
 def test_where_the_sums_do_not_fit_the_chip_products_finish_them(is_resident):
-    operands, want = jk_inputs("packed", 1200, 3, 3, torch.float32)
+    operands, want = jk_inputs("packed", 1300, 3, 3, torch.float32)
     with profile("trn2") as report:
         got = df_jk(*(map(to_xla, operands) if is_resident else operands))
     assert report.launches[0].kernel == "half_transform"
@@ -150,11 +153,22 @@ def test_where_the_sums_do_not_fit_the_chip_products_finish_them(is_resident):
     check(got, want, 1e-5)
 
 
-def test_host_integrals_stream_through_several_launches_and_blocks_of_orbitals():
-    operands, want = jk_inputs("packed", 10, 520, 6, torch.float32)
+def test_the_drivers_cut_the_orbitals_and_the_integrals():
+    operands, want = jk_inputs("packed", 10, 5, 7, torch.float32)
+    with profile("trn2") as report:
+        device, (eri, c_occ) = current_device(), map(to_xla, operands)
+        check(driver.coulomb_exchange(device, eri, c_occ, Plan(3, 4, (2, 2), 0, ())), want, 1e-5)
+        half, weights = map(from_xla, driver.half_transform(device, eri, c_occ, Plan(3, 4, (10,), 0, ())))
+    assert len(report.launches) == 8
+    assert_near(half.flatten(0, 1).T @ half.flatten(0, 1), want[1], 1e-5)
+    assert_near(weights @ operands[0], want[0][*torch.tril_indices(10, 10)], 1e-5)
+
+
+def test_host_integrals_stream_and_go_up_once():
+    operands, want = jk_inputs("packed", 10, 3, 6, torch.float32)
     with assume_host(stream_bytes=4 * 4 * 55), profile("trn2") as report:
         check(df_jk(*operands), want, 1e-5)
-    assert len(report.launches) == 4 and report.to_device_bytes == sum(each.nbytes for each in operands)
+    assert len(report.launches) == 2 and report.to_device_bytes == sum(each.nbytes for each in operands)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +182,11 @@ def test_other_formats_run_as_products_on_the_chip(dtype, precision, error):
         )
     assert report.launches
     check(got, want, error)
+
+
+def test_a_kernel_that_would_read_the_integrals_many_times_is_passed_over():
+    assert plan(TRN2, 2, Extents(1220, 200, 2, True)).occupied < 50
+    assert modelled("trn2", 1220, 200, 2).launches[0].kernel == "half_transform"
 
 
 def test_the_chip_narrows_nothing():
@@ -193,7 +212,9 @@ def test_the_tiler_counts_what_the_kernel_does(shape):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["trn1", "trn2", "trn3"])
-@pytest.mark.parametrize("shape", [(1090, 20, 4), (1100, 300, 4), (640, 512, 6), (2522, 215, 70), (5000, 600, 2)])
+@pytest.mark.parametrize(
+    "shape", [(1090, 20, 4), (1100, 300, 4), (640, 512, 6), (1220, 200, 6), (2522, 215, 8), (5000, 600, 2)]
+)
 def test_the_kernels_fit_at_the_edges_of_their_tilings(target, shape):
     report = modelled(target, *shape)
     assert report.launches[0].kernel in ("coulomb_exchange", "half_transform")

@@ -160,9 +160,9 @@ def test_complex_orbitals():
     ],
 )
 def test_integrals_and_b_spill_to_files_that_are_removed(name, options, tolerance, tmp_path, monkeypatch):
-    mf, files, make = mean_field(name), [], integrals._temporary_array
+    mf, files, make = mean_field(name), [], integrals.temporary_array
     monkeypatch.setattr(lib.param, "TMPDIR", str(tmp_path))
-    monkeypatch.setattr(integrals, "_temporary_array", lambda *args: files.append(args) or make(*args))
+    monkeypatch.setattr(integrals, "temporary_array", lambda *args: files.append(args) or make(*args))
     assert_energies(dfmp2(mf, **options), CASES[name], tolerance)
     assert {len(shape) for shape, _ in files} == {2, 3}
     with pytest.raises(MemoryLimitError, match="memory_limit 1 KiB is too small"):

@@ -57,7 +57,7 @@ def block_sums(
 
     Its einsums are pairwise, and call that index P. `label` and `key` must tell it from all other equations.
     """
-    home = CPU if call.is_resident else call.home
+    home = call.home if isinstance(call.home, torch.device) else CPU
     device = torch.device("meta") if call.is_meta else home
     values = [addressed(getattr(operand, "triangles", operand)) for operand in operands]
     values = [untracked(value) if isinstance(value, Tensor) else value for value in values]

@@ -103,26 +103,31 @@ class _Expansion:
     def _lowered(self, source: Program) -> Program:
         """Load each input once, in the form that each of its readers takes."""
         body = Graph(source.types[: source.inputs.stop])
-        values = list(source.inputs)
+        values, uploaded = list(source.inputs), set()
+
+        def read(value: int) -> int:
+            if (given := body.memory_of(value)) not in values[: source.inputs.stop]:
+                return value
+            return self._loaded(
+                body, value, self.work if given in uploaded else self.call.dtype, self.work, True
+            )
+
         for value in source.inputs:
             if (kind := body.types[value]).format in ("array", "compressed"):
                 values[value] = self._loaded(body, value, kind.dtype, kind.dtype, unpacks=False)
+            if any(source.step(reader).op == CALL for reader in source.readers[value]):
+                # A kernel takes it as it is stored, and any other step then reads that copy.
+                loaded = self._loaded(body, values[value], self.call.dtype, self.work, unpacks=False)
+                values[value] = body.transfer(loaded, place="chip")
+                uploaded.add(values[value])
         for value, step in source.assignments():
             step, kind = renumbered(step, values.__getitem__), source.types[value]
             if step.op == CONTRACT:
                 step, kind = _on_triangles(body, step, kind)
                 scratch_bytes = self.limit and self.limit // (2 if self.is_dd else 4)
                 step = step.but(buffer=Buffer(tuple(range(len(kind.shape)))), scratch_bytes=scratch_bytes)
-            if step.op != PICK:
-                operands = [
-                    self._loaded(body, each, self.call.dtype, self.work, unpacks=step.op != CALL)
-                    if body.memory_of(each) in values[: source.inputs.stop]
-                    else each
-                    for each in step.operands
-                ]
-                if step.op == CALL:
-                    operands = [body.transfer(each, place="chip") for each in operands]
-                step = step.but(operands=tuple(operands))
+            if step.op not in (CALL, PICK):
+                step = step.but(operands=tuple(map(read, step.operands)))
             values.append(body.append(step, kind))
         # Ranks add up on the host, and so do split words, which the device cannot add in place.
         stays = self.inner.resident and self.context.ranks == 1 and not self.is_dd

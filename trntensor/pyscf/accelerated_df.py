@@ -17,6 +17,7 @@ _IN_MEMORY_SHARE = 0.9  # of what `max_memory` leaves, as in `DF.build`
 class AcceleratedDF(df.DF):
     """PySCF's own but for `get_jk` and the fit. What it keeps between builds goes when the integrals do."""
 
+    _cderi: Any
     _settings: Settings
     _builder: FockBuilder | None = None
 

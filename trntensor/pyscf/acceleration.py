@@ -29,7 +29,7 @@ def accelerate(
     if not isinstance(mf, scf.hf.SCF):
         raise EinsumError(f"accelerate takes a PySCF mean field, not {type(mf).__name__}")
     # A second-order solver holds the mean field that it solves, and may fit only its own Hessian.
-    fields = [each for each in (mf, getattr(mf, "_scf", None)) if getattr(each, "with_df", None)]
+    fields: list[Any] = [each for each in (mf, getattr(mf, "_scf", None)) if getattr(each, "with_df", None)]
     if not fields:
         raise EinsumError("accelerate needs a density-fitted mean field: pass mf.density_fit()")
     for field in fields:

@@ -163,7 +163,8 @@ def coulomb_exchange(
         nisa.dma_copy(dst=out[core], src=sums[core])
         return out
 
-    triangles = open_triangles(eri, first, end, nbasis) if packed else None
+    if packed:
+        triangles = open_triangles(eri, first, end, nbasis)
     occ_sbuf, ones_sbuf = load_orbitals(c_occ), filled(partitions, partitions, 1.0)
     panels = []
     for start in range(first, end, group):
@@ -174,7 +175,7 @@ def coulomb_exchange(
     # A panel is loaded in one stage, multiplied in the next, and added to J and K in the third. The Vector
     # engine's long passes for J come last, so they fill its idle time and keep no product waiting.
     fetched = []
-    half_sbuf = None
+    half_sbuf = occ_sbuf  # until the first group has its own
     for stage in range(len(panels) + 2):
         if stage < len(panels):
             start, members, member, count = panels[stage]
@@ -232,7 +233,7 @@ def half_transform(eri: nl.NkiTensor, c_occ: nl.NkiTensor, width: int) -> tuple[
 
     # As above, a panel is loaded in one stage, multiplied in the next and finished in the third.
     fetched = []
-    half_sbuf = None
+    half_sbuf = occ_sbuf  # until the first panel has its own
     for stage in range(len(panels) + 2):
         if stage < len(panels):
             p, n, columns = panels[stage]

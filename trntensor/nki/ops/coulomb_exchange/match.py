@@ -18,7 +18,7 @@ from trntensor.nki.fallback import Probe, run_kernel
 from trntensor.nki.launch import Device
 from trntensor.nki.ops.coulomb_exchange.driver import coulomb_exchange, half_transform
 from trntensor.nki.ops.coulomb_exchange.probe import HALF_PROBE, probe
-from trntensor.nki.ops.coulomb_exchange.tiler import Extents, Plan, plan, plan_half
+from trntensor.nki.ops.coulomb_exchange.tiler import Extents, Plan, plan, plan_half, seconds_apart
 from trntensor.nki.ops.transform.driver import unpacked
 from trntensor.nki.ops.transform.tiler import copy_seconds
 from trntensor.nki.targets import Target
@@ -37,9 +37,10 @@ class CoulombExchange:
     def choose(
         self, kinds: Sequence[TensorType], chip: tuple[Target, int], device: Device | None
     ) -> Choice | None:
-        """Where the steps run as one, or None if the kernel cannot hold them."""
+        """Where the steps run as one, or None if SBUF leaves the kernel too few orbitals at a time."""
         work = _extents(self.term, *kinds)
-        if (chosen := plan(*chip, work)) is None:
+        chosen = plan(*chip, work)
+        if chosen is None or (chosen.occupied < work.nocc and chosen.seconds > seconds_apart(*chip, work)):
             return None
         square_bytes, integral_bytes = 4 * work.nbasis**2, work.naux * work.matrix_bytes
         half_bytes = 4 * work.naux * work.nocc * work.nbasis

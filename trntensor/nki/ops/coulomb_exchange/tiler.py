@@ -13,6 +13,7 @@ _SPARE_BYTES = 4096  # of SBUF, for masks, offsets and alignment
 _PANEL_ELEMENTS = 4096  # in each partition; larger batches only delay the first product
 _MOST_TERMS = 2048  # of K's sum in one group
 _GROUPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64)
+_GEMM_EFFICIENCY = 0.75
 _FINISHING_OPS = 5  # of torch's, which clear the sums, add the cores' and mirror them
 
 
@@ -179,3 +180,18 @@ def _half_launches(target: Target, lnc: int, work: Extents, occupied: int, width
         fixed + ceil_div(size, lnc) * instructions for size in (auxiliary, work.naux % auxiliary) if size
     )
     return Plan(occupied, auxiliary, (width,), blocks * seconds, counts * (1 + (work.nocc % occupied > 0)))
+
+
+def seconds_apart(target: Target, lnc: int, work: Extents) -> float:
+    """A rough time for J and K if X goes to HBM, and general products finish them."""
+    product = (
+        targets.gemm_seconds(target, work.naux * work.nocc * work.nbasis**2, True, lnc) / _GEMM_EFFICIENCY
+    )
+    half = plan_half(target, lnc, work) if work.is_packed else None
+    reading = work.naux * work.matrix_bytes / (lnc * target.hbm_bytes_per_second)
+    return (
+        (max(product, reading) if half is None else half.seconds)
+        + product
+        + reading
+        + 3 * target.launch_seconds
+    )

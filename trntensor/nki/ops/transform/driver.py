@@ -181,7 +181,7 @@ def _by_gemms(device: Device, work: Extents, eri: Tensor, c_occ: Tensor, c_vir: 
 
 
 def unpacked(eri: Tensor, nbasis: int) -> Tensor:
-    # A mask, because indices this large would pass through float32 on the device.
-    mask = eri.new_ones((nbasis, nbasis), dtype=torch.bool).tril()
-    lower = eri.new_zeros(len(eri), nbasis, nbasis).masked_scatter(mask, eri)
-    return torch.where(mask, lower, lower.mT)
+    """By slices, as the device rounds indices through float32, and a masked scatter has dynamic shapes."""
+    # Each row runs on into the next, and the mirror image replaces what it read there.
+    rows = torch.stack([eri.narrow(1, m * (m + 1) // 2, nbasis) for m in range(nbasis)], 1)
+    return torch.where(eri.new_ones((nbasis, nbasis)).tril() > 0, rows, rows.mT)
