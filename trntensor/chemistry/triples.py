@@ -125,6 +125,8 @@ def triples_energy(
         ranks = join(distributed, (_NAME, inputs.b_ov.shape[0], ids, call.dtype, precision, call.tolerance))
     if len(ids[0]) < 2 or len(ids[1]) < 2 or 0 in inputs.b_ov.shape:
         return 0.0
+    if precision == "kahan":  # which is float64 on the host
+        call = call.on_host()
     if call.is_meta and not call.uses_device:
         return nan
     with call.arithmetic(), torch.no_grad():
@@ -161,7 +163,7 @@ def _choose_tiles(
     call: Call, ranks: Ranks, irreps: Sequence[Sequence[int]], naux: int, device: Device | None
 ) -> tuple[Tiles, int, int]:
     """The quickest tiles and size of occupied groups that fit on every rank, and the bytes left over."""
-    itemsize = max(call.dtype.itemsize, call.working_dtype.itemsize)
+    itemsize = call.working_dtype.itemsize
     nocc, options = len(irreps[0]), []
     groups = {nocc, *(ceil_div(nocc, count) for count in range(4, nocc + 1))}
     for tiles in candidates(irreps[0], irreps[1], _HOST_EDGE if device is None else tiler.MAX_EDGE):

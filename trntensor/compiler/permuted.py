@@ -16,15 +16,17 @@ from trntensor.ir.equation import Indices, shaped
 from trntensor.ir.graph import Graph, extracted, renumbered, rewrite
 from trntensor.ir.ops import CALL, CONTRACT, ELEMENTWISE
 from trntensor.ir.program import Buffer, Program, Step
-from trntensor.runtime.dtypes import compute_dtype
+from trntensor.runtime.dtypes import WIDE_DTYPES, compute_dtype
 
 _MIN_ELEMENTS = 2**12  # below which torch's own operations finish before a kernel would have been compiled
 
 
 def fuse_permuted(program: Program, context: Context) -> Program:
-    if context.chip is not None or context.ranks > 1:
+    if context.forces_kernels or context.ranks > 1:
         return program
     plain = {value for value in program.computed if _is_plain(program, value)}
+    if context.chip is not None:  # what the chip could take is left for it to weigh
+        plain = {value for value in plain if program.types[value].dtype in WIDE_DTYPES}
     if not any(_is_transposed(program, operand) for value in plain for operand in program.operands(value)):
         return program
     most_bytes = min(CHEAP_BYTES, context.kept_bytes or CHEAP_BYTES)
