@@ -14,7 +14,7 @@ from tests.chemistry.test_memory import allocated_bytes, store  # noqa: F401  (a
 from trntensor import BackendError, EinsumError, MemoryLimitError, df_jk, from_xla, to_xla, use_backend
 from trntensor.nki import profile
 from trntensor.nki.device import current_device
-from trntensor.nki.ops.coulomb_exchange import driver
+from trntensor.nki.ops.coulomb_exchange import driver, match
 from trntensor.nki.ops.coulomb_exchange.tiler import Extents, Plan, plan
 from trntensor.nki.targets import TARGETS, gemm_seconds
 from trntensor.runtime.machine import assume_host
@@ -187,6 +187,18 @@ def test_other_formats_run_as_products_on_the_chip(dtype, precision, error):
 def test_a_kernel_that_would_read_the_integrals_many_times_is_passed_over():
     assert plan(TRN2, 2, Extents(1220, 200, 2, True)).occupied < 50
     assert modelled("trn2", 1220, 200, 2).launches[0].kernel == "half_transform"
+
+
+@pytest.mark.parametrize("kernel", ["coulomb_exchange", "half_transform"])
+def test_torch_can_stand_in_for_each_kernel(kernel):
+    operands, want = jk_inputs("packed", 7, 2, 3, torch.float32)
+    with use_backend("emulator"):
+        eri, c_occ = map(to_xla, operands)
+    if kernel == "coulomb_exchange":
+        check(match._by_torch(eri, c_occ), want, 1e-5)
+    else:
+        half, _ = map(from_xla, match._half_by_torch(eri, c_occ))
+        assert_near(half.flatten(0, 1).T @ half.flatten(0, 1), want[1], 1e-5)
 
 
 def test_the_chip_narrows_nothing():

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from pyscf import df, dft, gto, lib, scf
 
+from tests.device import mock_sdk
 from tests.pyscf.molecules import FOLDER
 from trntensor import BackendError, EinsumError, use_backend
 from trntensor.nki import profile
 from trntensor.pyscf import accelerate, dfmp2
 from trntensor.pyscf.fock import FockBuilder
+from trntensor.runtime.machine import assume_host
 
 WATER = str(FOLDER / "water.xyz")
 
@@ -165,6 +167,15 @@ def test_an_scf_on_the_emulator(options, builds):
     with profile("trn2") as report:
         assert_same_scf(lithium_hydride, builds, **options)
     assert len(report.launches) >= len(builds) - 3
+
+
+@pytest.mark.parametrize("compile_scale", [1, 0])
+def test_auto_keeps_a_small_scf_off_the_chip(compile_scale, tmp_path):
+    dm = np.eye(6)
+    with mock_sdk.machine(tmp_path), assume_host(compile_scale=compile_scale), use_backend("auto"):
+        mf = accelerate(lithium_hydride(), dtype="float32")
+        np.testing.assert_allclose(mf.get_jk(dm=dm), lithium_hydride().get_jk(dm=dm), atol=1e-5)
+    assert bool(mf.with_df._builder._resident) == (compile_scale == 0)
 
 
 def test_nothing_stale_survives_a_new_geometry_or_new_integrals():

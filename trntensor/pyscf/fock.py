@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trntensor import engine
 from trntensor.backends.triangles import unpacked
 from trntensor.chemistry.call import Call, move, start_call
 from trntensor.chemistry.jk import coulomb_exchange, packed_coulomb
@@ -29,6 +30,8 @@ _BLOCKS_IN_FLIGHT = 3  # PySCF reads a file ahead
 _TERMS_IN_A_PASS = 8
 _COLUMN_MULTIPLE = 8  # on the chip, so that densities of about one rank share a compiled kernel
 _HBM_SHARE = 0.75  # that integrals may take
+_PRODUCTS_IN_AN_SCF = 30  # of the size of one half-transform
+_COMPILE_SECONDS = 60  # a few variants of a kernel at the limit on instructions
 
 # Float32 leaves an error in the energy of some 1e-6 hartree for each unit of "drift": the norms of all the
 # densities built in it since the last exact build. An SCF's energy changes by the square of its step, so
@@ -88,8 +91,8 @@ class _Resident(NamedTuple):
 class FockBuilder:
     """Builds from one set of integrals, its `source`, with the copies and the builds that it remembers."""
 
-    def __init__(self, settings: Settings, source: object) -> None:
-        self.settings, self.source = settings, source
+    def __init__(self, settings: Settings, source: object, naux: int) -> None:
+        self.settings, self.source, self._naux = settings, source, naux
         self._resident: dict[torch.dtype, _Resident] = {}
         self._recent: dict[Hashable, list[_Built]] = {}
         _builders.add(self)
@@ -149,6 +152,9 @@ class FockBuilder:
         ]
         # A thin product gains nothing from the chip's "dd", which also holds squares and not triangles.
         stays = with_k or call.precision != "dd"
+        if call.backend == "auto" and call.uses_device and call.dtype not in self._resident:
+            columns = sum(term.factors[0].shape[1] for _, term in terms)
+            stays &= _repays_compiling(nao, columns, self._naux)
         with closing(self._integrals(call, blocks, nao, stays)) as integrals:
             for own, eri in integrals:
                 layout = read_layout("get_jk", eri.shape, "Pmn", nao)
@@ -189,7 +195,7 @@ class FockBuilder:
         is_split = call.dtype == torch.float64
         # Split words take their planes, and as much again for the digits that products keep.
         row_bytes = 2 * PLANE_BYTES * nao**2 if is_split else 2 * nao * (nao + 1)
-        size_bytes = row_bytes * _count_rows(self.source, blocks, rows)
+        size_bytes = row_bytes * self._naux
         taken = sum(each.size_bytes for builder in _builders for each in builder._resident.values())
         own = sum(each.size_bytes for each in self._resident.values())
         if taken + size_bytes > _HBM_SHARE * device.target.hbm_bytes * device.lnc or (
@@ -204,8 +210,12 @@ class FockBuilder:
         return self._resident.setdefault(call.dtype, _Resident(device, copies, size_bytes))
 
 
-def _count_rows(source: object, blocks: Blocks, rows: int) -> int:
-    return len(source) if isinstance(source, np.ndarray) else sum(map(len, blocks(rows)))
+def _repays_compiling(nao: int, columns: int, naux: int) -> bool:
+    """Whether an SCF would spend longer on the host than AWS's compiler takes over its kernels."""
+    if engine.obstacle(torch.float32):
+        return True
+    product = engine.seconds((1, naux * columns, nao, nao), torch.float32, torch.get_num_threads())
+    return _PRODUCTS_IN_AN_SCF * product >= _COMPILE_SECONDS * host().compile_scale
 
 
 def _pieces(blocks: Blocks, rows: int, most: int) -> Iterator[Tensor]:
