@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.harness import table
 from benchmarks.roofline import tensor_seconds
-from trntensor.chemistry.triples import triples_energy
+from trntensor.cc.triples import triples_energy
 from trntensor.nki import profile
 
 _HEADER = (

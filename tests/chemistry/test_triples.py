@@ -13,9 +13,9 @@ from tests.chemistry.oracles import least_bytes
 from tests.chemistry.test_memory import allocated_bytes
 from tests.chemistry.triples_cases import triples_inputs, triples_oracle
 from trntensor import BackendError, EinsumError, use_backend
+from trntensor.cc.triples import _choose_tiles, triples_energy
+from trntensor.cc.triples_tiles import Tiles, candidates
 from trntensor.chemistry.call import start_call
-from trntensor.chemistry.triples import _choose_tiles, triples_energy
-from trntensor.chemistry.triples_tiles import Tiles, candidates
 from trntensor.nki import profile
 from trntensor.runtime.ranks import SOLO
 
@@ -24,7 +24,7 @@ IRREPS = [0, 1, 1, 2], [0] * 6 + [1] * 3 + [2] * 5 + [3] * 4
 
 def with_tiles(monkeypatch, tiles):
     """Small inputs would never be cut, since one tile is quickest."""
-    monkeypatch.setattr("trntensor.chemistry.triples.candidates", lambda *_: [tiles])
+    monkeypatch.setattr("trntensor.cc.triples.candidates", lambda *_: [tiles])
 
 
 @pytest.mark.parametrize(("nocc", "nvir"), [(0, 3), (3, 0), (1, 4), (4, 1), (2, 2), (4, 17)])
@@ -73,7 +73,7 @@ def test_tiles_by_irrep(order, monkeypatch):
 @pytest.mark.parametrize("irreps", [None, ([0, 1, 0, 0, 1, 0, 1], [0, 0, 1])])
 def test_groups_of_occupied_orbitals(irreps, monkeypatch):
     tiles = Tiles(*map(tuple, irreps or ([0] * 7, [0] * 3)), 3)
-    monkeypatch.setattr("trntensor.chemistry.triples._choose_tiles", lambda *_: (tiles, 3, 0))
+    monkeypatch.setattr("trntensor.cc.triples._choose_tiles", lambda *_: (tiles, 3, 0))
     inputs = triples_inputs(7, 3, irreps=irreps)
     assert triples_energy(*inputs, irreps=irreps) == pytest.approx(triples_oracle(*inputs), rel=1e-12)
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from tests.chemistry.triples_cases import triples_inputs, triples_oracle
 from trntensor import EinsumError, MemoryLimitError
-from trntensor.chemistry.triples import triples_energy
-from trntensor.chemistry.triples_blocks import Blocks
+from trntensor.cc.triples import triples_energy
+from trntensor.cc.triples_blocks import Blocks
 
 SIZE = 2
 

@@ -6,7 +6,7 @@ import torch
 from tests.chemistry.triples_cases import triples_inputs, triples_oracle
 from tests.device.test_chip import kernels_win, refuse, two_threads  # noqa: F401
 from trntensor import capture
-from trntensor.chemistry.triples import triples_energy
+from trntensor.cc.triples import triples_energy
 from trntensor.nki.fallback import FallbackWarning
 
 

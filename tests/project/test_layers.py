@@ -23,18 +23,12 @@ LAYERS = [
     "contract",
     "chemistry decompose",
     "fusion",
-    "methods",
     "cc",
     "pyscf doctor interop",
     "cli",
     "__main__",
 ]
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
-METHODS = ("triples",)  # the modules of chemistry/ that begin so are written with capture
-
-
-def layer_of(package, module="", *_):
-    return "methods" if package == "chemistry" and module.startswith(METHODS) else package
 
 
 def imported(path):
@@ -49,11 +43,11 @@ def imported(path):
 
 def test_no_layer_imports_a_higher_one():
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = layer_of(*path.relative_to(PACKAGE).with_suffix("").parts)
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for top, *rest in (name.split(".") for name in imported(path)):
             if top == "trntensor":
                 # The package's own names are for the applications.
-                height = HEIGHT.get(layer_of(*rest), HEIGHT["pyscf"]) if rest else HEIGHT["pyscf"]
+                height = HEIGHT.get(rest[0], HEIGHT["pyscf"]) if rest else HEIGHT["pyscf"]
                 assert height <= HEIGHT[own], f"{path} imports {'.'.join((top, *rest))}"
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.chemistry.triples_cases import triples_inputs, triples_oracle
 from tests.xla.counters import counted, fallbacks
 from trntensor import use_backend
-from trntensor.chemistry.triples import triples_energy
+from trntensor.cc.triples import triples_energy
 from trntensor.nki.device import current_device
 
 

@@ -81,8 +81,6 @@ _OPERATOR_MODULES = (TENSOR_MODULE, "torch.functional", "torch.nn.functional")
 _TRUSTED = (
     "torch.nn.modules.",
     "trntensor.cc.",
-    "trntensor.saved.",
-    "trntensor.chemistry.triples.",
     "trntensor.decompose.results.",
     "trntensor.saved.",
     "trntensor.contract.blocks.tensor.",

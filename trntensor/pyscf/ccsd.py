@@ -19,8 +19,8 @@ from torch import Tensor
 from trntensor.cc.equations import Hamiltonian, correlation_energy
 from trntensor.cc.solver import Solver, can_use_group, divide_memory
 from trntensor.cc.spaces import Spaces, adapt_fitting
+from trntensor.cc.triples import triples_energy
 from trntensor.chemistry.call import Call, on_host, start_call
-from trntensor.chemistry.triples import triples_energy
 from trntensor.errors import CastingError, EinsumError
 from trntensor.ir.types import dtype_name
 from trntensor.nki.backend import use_backend

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trntensor.cc.triples_blocks import Blocks, Inputs, footprint, pairs_of, pattern_of
+from trntensor.cc.triples_tiles import MIN_EDGE, Orbit, Tiles, candidates
 from trntensor.chemistry.call import Call, on_host, slice_block, start_call
 from trntensor.chemistry.orbitals import check_energies
-from trntensor.chemistry.triples_blocks import Blocks, Inputs, footprint, pairs_of, pattern_of
-from trntensor.chemistry.triples_tiles import MIN_EDGE, Orbit, Tiles, candidates
 from trntensor.contract.einsum import einsum
 from trntensor.errors import CastingError, EinsumError, MemoryLimitError
 from trntensor.fusion import capture

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trntensor.cc.triples_tiles import Orbit, Tiles, having
 from trntensor.chemistry.call import Call, move, slice_block
-from trntensor.chemistry.triples_tiles import Orbit, Tiles, having
 from trntensor.nki.device import Device
 from trntensor.runtime.operands import Operand
 
