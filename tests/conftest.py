@@ -1,4 +1,6 @@
 import gc
+import sys
+from functools import cache
 
 import pytest
 import torch
@@ -12,11 +14,15 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     # With torch and every test loaded, a full collection takes over a second.
-    gc.set_threshold(50_000, 10, 20)
+    gc.set_threshold(700, 10, 1000)
 
 
 def pytest_collection_finish():
     gc.freeze()
+    # PySCF splits a whole basis file again for each element of each molecule.
+    if parser := sys.modules.get("pyscf.gto.basis.parse_nwchem"):
+        lines_of = cache(parser.search_seg)
+        parser.search_seg = lambda *given: list(lines_of(*given))
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,14 @@ import torch.distributed as dist
 _CONTEXT = multiprocessing.get_context("forkserver")
 # The server only imports: OpenMP's threads, had it started any, would not survive a fork.
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "trntensor.contract.einsum", "trntensor.chemistry", "trntensor.fusion"]
+    [
+        "pytest",
+        "llvmlite.binding",
+        "torch._dynamo",
+        "trntensor.contract.einsum",
+        "trntensor.chemistry.energy",
+        "trntensor.fusion",
+    ]
 )
 
 

@@ -55,9 +55,10 @@ def test_bohr_from_standard_input(command, monkeypatch):
 
 
 def test_the_emulator_needs_no_dtype_and_labels_its_time(command):
-    report = assert_matches(command("mp2", WATER, "--backend", "emulator", "--json"), "water_dz", 1e-6)
+    arguments = "mp2", MOLECULES / "he.xyz", "--backend", "emulator", *HELIUM_FIT
+    report = assert_matches(command(*arguments, "--json"), "he_dz", 1e-6)
     assert report["dtype"] == "float32" and report["modelled_trainium"]["seconds"] > 0
-    table = command("mp2", MOLECULES / "he.xyz", "--backend", "emulator", *HELIUM_FIT)
+    table = command(*arguments)
     assert "emulator, float32" in table and "Modelled Trainium time" in table
 
 

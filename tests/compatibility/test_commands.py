@@ -62,7 +62,7 @@ def test_mp2_with_every_flag(water, as_json):
 
 def test_mp2_of_an_open_shell_from_stdin_on_the_emulator(as_json, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(XYZ.encode())))
-    flags = "--basis 6-31g --auxbasis cc-pvdz-ri --charge 1 --spin 1 --frozen 0,1 --backend emulator"
+    flags = "--basis sto-3g --auxbasis cc-pvdz-ri --charge 1 --spin 1 --frozen 0,1 --backend emulator"
     got = as_json("mp2", "-", *flags.split())
     assert (got["reference"], got["dtype"], got["frozen"], got["nocc"]) == ("UHF", "float32", [2, 2], [3, 2])
     assert got["s_squared"] == pytest.approx(0.75, abs=0.02)

@@ -257,6 +257,7 @@ def test_explain_says_why_a_function_is_traced_at_each_call():
     assert "traced at each call, because it can reach `getcwd`" in explanation and explanation.peak_bytes
 
 
+@pytest.mark.slow  # it walks much of PySCF's code; test_a_change_is_seen has each kind of state
 def test_pyscf_objects():
     gto, scf = (pytest.importorskip(f"pyscf.{name}") for name in ("gto", "scf"))
     mol = gto.M(atom="H 0 0 0; H 0 0 0.74", basis="sto-3g", verbose=0)

@@ -231,7 +231,13 @@ def _resolve(
 
 def _row(view: NkiTensor, values: Any, row: int, by_row: bool) -> NkiTensor:
     if view._indirect is None:
-        return view[row : row + 1] if by_row else view
+        return _one_row(view, row) if by_row else view
     if view._indirect.per_row:  # the index takes the place of the first axis
-        return moved(view, values[row])[0:1]
-    return moved(view, values[0])[row : row + 1] if by_row else moved(view, values[0])
+        return _one_row(moved(view, values[row]), 0)
+    return _one_row(moved(view, values[0]), row) if by_row else moved(view, values[0])
+
+
+def _one_row(view: NkiTensor, row: int) -> NkiTensor:
+    """`view[row : row + 1]`, without the parsing that a gather would repeat for each partition."""
+    shape, offset = (1, *view.shape[1:]), view.offset + row * view.strides[0]
+    return NkiTensor(view._home, view._data, shape, view.strides, offset, view.dtype)
