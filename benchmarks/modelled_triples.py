@@ -48,7 +48,8 @@ def row(nocc: int, nvir: int, naux: int, chip: str) -> list[str]:
 
 
 def run(quick: bool) -> str:
-    cases = [(30, 250, 900, "trn2"), (30, 250, 900, "trn3"), (15, 93, 420, "trn2"), (20, 400, 1200, "trn2")]
+    others = (15, 93, 420), (15, 160, 500), (15, 300, 900), (20, 400, 1200), (12, 500, 1500)
+    cases = [(30, 250, 900, "trn2"), (30, 250, 900, "trn3"), *((*sizes, "trn2") for sizes in others)]
     rows = [row(*case) for case in ([(3, 8, 12, "trn2")] if quick else cases)]
     method = (
         "Modelled by `trntensor.nki.profile` on meta tensors, in fp32 and with no point group, on a logical "

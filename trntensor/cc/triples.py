@@ -52,6 +52,7 @@ def orbit_energy(
     eps_vir: Tensor,
     orbit: Orbit,
     last_two_equal: bool,
+    x_axes: str,
 ) -> Tensor:
     """Sum V (4 W + cycles - 2 transpositions) / |D| for one i, j, k, over every arrangement of three tiles.
 
@@ -63,7 +64,7 @@ def orbit_energy(
     def connected(tile: Sequence[int], p: int, q: int, r: int) -> Tensor:
         left = x[p][2 * tile_pair((tile[p], tile[q])) + (p > q)]
         first, second, third = ("abc"[axis] for axis in (min(p, q), max(p, q), r))
-        return einsum(f"{first}f{second},f{third}->abc", left, y[pair((r, q))][tile[r]])
+        return einsum(f"{x_axes.format(first, second)},f{third}->abc", left, y[pair((r, q))][tile[r]])
 
     def disconnected(tile: Sequence[int], p: int, q: int, r: int) -> Tensor:
         return g[2 - r][tile_pair((tile[p], tile[q]))].unsqueeze(r) * along(r, t1[r][tile[r]])
@@ -148,7 +149,7 @@ def _sum_triples(call: Call, ranks: Ranks, inputs: Inputs, irreps: Sequence[Sequ
     def run(block: Block) -> list[Tensor]:
         orbit = orbits[block.ranges[0].start]
         parts = [
-            (energy(*blocks.of_triple(orbit, (i, j, k)), pattern_of(orbit), j == k), j == k)
+            (energy(*blocks.of_triple(orbit, (i, j, k)), pattern_of(orbit), j == k, blocks.x_axes), j == k)
             for i, j, k in tiles.triples(tiles.irrep_of(orbit), block.ranges[1:])
         ]
         # A triple stands for six orders of i, j and k, or for three, and each has a factor of 1/3.
@@ -196,8 +197,9 @@ def _tile_seconds(tiles: Tiles, device: Device | None) -> float:
     if device is None:
         return _HOST_TILE_SECONDS + edge**3 * (6 * depth + _SWEEP_MULTIPLY_ADDS) * _HOST_MULTIPLY_ADD_SECONDS
     work, target = tiler.Work(edge, depth), device.target
-    seconds = work.seconds(target, device.lnc) + 3 * target.launch_seconds
-    return seconds if work.fits(target, device.lnc, min(2, len(tiles.members))) else 8 * seconds
+    count = min(2, len(tiles.members))  # of the tiles in a launch
+    seconds = work.seconds(target, device.lnc, count) / count
+    return seconds if work.fits(target, device.lnc, count) else 8 * seconds
 
 
 def _adopt(arguments: Sequence[Any]) -> Inputs:

@@ -79,6 +79,8 @@ class Blocks:
     ) -> None:
         self.call, self.inputs, self.tiles, self.place = call, inputs, tiles, place
         self._group, self._keeps_sources = group, keeps_sources
+        # The chip reads neighbouring slabs of X in one run, and the host multiplies each where it lies.
+        self.x_axes = "{}f{}" if isinstance(place, torch.device) else "f{}{}"
         self._groups: set[int] = set()
         self._occupied, self._aux = tuple(range(len(tiles.occupied))), tuple(range(inputs.b_ov.shape[0]))
         self._middle = 0.0 if call.is_meta else float(inputs.eps_occ.max() + inputs.eps_vir.min()) / 2
@@ -114,15 +116,15 @@ class Blocks:
         return self._built[key][1]
 
     def _x(self, i: int) -> Tensor:
-        """(ia|bf) and then t[imab] along f, for each pair of tiles: as [a, f, b], and as [b, f, a]."""
-        blocks = []
+        """(ia|bf) and then t[imab] along f, for each pair of tiles: with a before b, and with b before a."""
+        blocks, axes = [], self.x_axes.format("a", "b")
         for a, b in self._pairs:
             f, m = self._summed(self.tiles.occupied[i] ^ self.tiles.irreps[a] ^ self.tiles.irreps[b])
             b_vv = self._read("b_vv", self._aux, f, self._tile(b))
             t2 = self._read("t2", (i,), m, self._tile(a), self._tile(b))[0]
-            ovvv = self.call.contract("Qa,Qfb->afb", self._b_ov(a)[i], b_vv)
-            block = torch.cat([ovvv, t2.transpose(0, 1)], 1)
-            blocks += [block, block.transpose(0, 2)]
+            ovvv = self.call.contract(f"Qa,Qfb->{axes}", self._b_ov(a)[i], b_vv)
+            block = torch.cat([ovvv, t2.movedim(0, axes.index("f"))], axes.index("f"))
+            blocks += [block, block.transpose(axes.index("a"), 2)]
         return torch.stack(blocks).contiguous()
 
     def _y(self, first: int, j: int) -> dict[int, Tensor]:

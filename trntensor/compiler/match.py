@@ -56,7 +56,7 @@ def _triples(program: Program, value: int, context: Context) -> Step | None:
     scratch_bytes = triples.scratch_bytes(job)
     uploads = sum(program.size_bytes(each) for each in inputs if not program.types[each].resident)
     if (
-        not triples.work_of(job).fits(*context.chip, max(map(len, job.launches())))
+        not job.work().fits(*context.chip, max(map(len, job.launches())))
         or max(map(program.size_bytes, inputs)) >= MAX_TENSOR_BYTES
         or (context.kept_bytes is not None and scratch_bytes + uploads > context.kept_bytes)
         or (choice := triples.choose(job, body, context.home)).executor != "nki"

@@ -8,10 +8,11 @@ U = W / sqrt|D|, and S and A the sum and the difference of U[a, b, c] and U[a, c
 so one slab of fixed a at a time is enough. O is symmetric and commutes with D, so it is applied to Y in
 place of W, where it only combines Y's matrices.
 
-    for each b:  the products X[b, K, c] Y[K, a], to HBM
-    for each a:  the products X[a, K, b] Y[K, c] and Y[K, b] X[a, K, c], plus those: a slab of W
+    for each b:  the products X[K, b, c] Y[K, a], to HBM
+    for each a:  the products X[K, a, b] Y[K, c] and Y[K, b] X[K, a, c], plus those: a slab of W
                  sum (O Y) U / sqrt|D|;  S and A;  their differences from the earlier slabs', which are in HBM
 
+A short DMA run costs as much as one of 1.3 KB, so slabs are read in groups.
 The cores share each epoch of slabs, and meet after it. Pairs within an epoch are taken after that.
 If W is `symmetric` in b and c, only half of its products are given, A is zero, and S / 2 is U.
 """
@@ -22,7 +23,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from trntensor.nki.kernels.mp2_energy_gaps import floats
-from trntensor.nki.kernels.tiles import PARTITIONS, copy_tile, core_share
+from trntensor.nki.kernels.tiles import PARTITIONS, ceil_div, copy_tile, core_share
 from trntensor.nki.kernels.triples_operands import (
     Operands,
     Stack,
@@ -41,11 +42,11 @@ OWN, LATER = -1, -2
 
 @dataclass(frozen=True)
 class Tile(nl.NKIObject):
-    left: tuple  # the products X[a, K, b] Y[K, c], as pairs of references
-    right: tuple  # Y[K, b] X[a, K, c]
+    left: tuple  # the products X[K, a, b] Y[K, c], as pairs of references
+    right: tuple  # Y[K, b] X[K, a, c]
     left_y: Stack
     right_y: Stack
-    first_hbm: nl.NkiTensor  # (a, rows, bands, c): the sum of the products X[b, K, c] Y[K, a]
+    first_hbm: nl.NkiTensor  # (a, rows, bands, c): the sum of the products X[K, b, c] Y[K, a]
     gap_sbuf: nl.NkiTensor  # D's terms in b and c
     bias_sbuf: nl.NkiTensor  # the rest, with a column for each a
     # O Y sums vectors in a times squares, and vectors in b and in c times the rows of squares in HBM.
@@ -53,6 +54,7 @@ class Tile(nl.NKIObject):
     squares_sbuf: list[nl.NkiTensor]
     outer: tuple
     squares_hbm: nl.NkiTensor
+    factors_sbuf: nl.NkiTensor  # of the latter, for one epoch: (term, stationary | moving, a, edge)
     partner: int
     parts_hbm: nl.NkiTensor  # (a, b, S | A, c)
 
@@ -88,20 +90,23 @@ def meet(tensor_hbm: nl.NkiTensor) -> None:
 
 
 def first_products(operands: Operands, terms: tuple) -> nl.NkiTensor:
-    sums_hbm = shared((operands.edge, operands.rows, operands.bands, operands.edge))
-    y = load_stack(operands, terms, 1, 0)
-    start, end = core_share(operands.rows)
-    for row in range(start, end):
+    edge, rows, bands = operands.edge, operands.rows, operands.bands
+    sums_hbm = shared((edge, rows, bands, edge))
+    y = load_stack(operands, terms, 1, 0, 1)
+    start, end = core_share(rows)
+    for first in range(start, end, operands.group):
+        count = min(operands.group, end - first)
         x = []
-        for band in range(operands.bands):
-            x.append(load_stack(operands, terms, 0, band * operands.rows + row))
-        for a_band in range(operands.bands):
-            sums_psum = operands.square(nl.psum)
-            sums_sbuf = operands.square(nl.sbuf)
-            for band in range(operands.bands):
-                multiply_stacks(sums_psum[:, band, :], y, operands.band(a_band), x[band])
-            copy_tile(sums_sbuf, sums_psum, 1)
-            nisa.dma_copy(dst=sums_hbm[operands.band(a_band), row, :, :], src=sums_sbuf)
+        for band in range(bands):
+            x.append(load_stack(operands, terms, 0, band * rows + first, count))
+        for a_band in range(bands):
+            sums_sbuf = floats((rows, count, bands, edge))
+            for row in range(count):
+                sums_psum = operands.square(nl.psum)
+                for band in range(bands):
+                    multiply_stacks(sums_psum[:, band, :], y, a_band * rows, x[band], row * edge)
+                copy_tile(sums_sbuf[:, row], sums_psum, 1)
+            nisa.dma_copy(dst=sums_hbm[operands.band(a_band), nl.ds(first, count)], src=sums_sbuf)
     return sums_hbm
 
 
@@ -131,13 +136,18 @@ def start_tile(operands: Operands, tile: tuple, levels: tuple, parts: int) -> Ti
     for number in range(start, end):
         square_hbm = squares_hbm[number].reshape_dim(0, (operands.bands, rows)).permute((1, 0, 2))
         nisa.dma_copy(dst=square_hbm, src=combine(operands, others[number][1]))
+    slabs = ceil_div(min(EPOCH, edge), nl.num_programs())
+    factors_sbuf = floats((len(others), 2, slabs, edge))
+    for number in range(len(others)):
+        vector_hbm = operands.at(others[number][0], [[0, 1], [0, slabs], [1, edge]], 0)
+        nisa.dma_copy(dst=factors_sbuf[nl.ds(number, 1), 0 if number < len(outer[1]) else 1], src=vector_hbm)
     meet(first_hbm)
     meet(squares_hbm)
     return Tile(
         left,
         right,
-        load_stack(operands, left, 1, 0),
-        load_stack(operands, right, 1, 0),
+        load_stack(operands, left, 1, 0, 1),
+        load_stack(operands, right, 1, 0, 1),
         first_hbm,
         gap_sbuf,
         bias_sbuf,
@@ -145,30 +155,28 @@ def start_tile(operands: Operands, tile: tuple, levels: tuple, parts: int) -> Ti
         squares_sbuf,
         outer,
         squares_hbm,
+        factors_sbuf,
         partner,
         shared((edge, edge, parts, edge)) if partner < 0 else operands.tensors[partner],
     )
 
 
-def load_outer(operands: Operands, tile: Tile, start: int, count: int) -> nl.NkiTensor:
-    """The terms of O Y that a matmul forms, for some slabs: (term, stationary | moving, a, edge)."""
-    edge = operands.edge
-    terms = tile.outer[1] + tile.outer[2]
-    factors_sbuf = floats((len(terms), 2, count, edge))
-    for number in range(len(terms)):
-        side = 0 if number < len(tile.outer[1]) else 1
-        term_sbuf = factors_sbuf[nl.ds(number, 1)]
-        vector_hbm = operands.at(terms[number][0], [[0, 1], [0, count], [1, edge]], 0)
-        nisa.dma_copy(dst=term_sbuf[:, side], src=vector_hbm)
-        nisa.dma_copy(dst=term_sbuf[:, 1 - side], src=tile.squares_hbm[nl.ds(number, 1), nl.ds(start, count)])
-    return factors_sbuf
+def load_factors(operands: Operands, tile: Tile, start: int, count: int) -> None:
+    """Give `factors_sbuf` the rows of the squares for some slabs."""
+    for number in range(tile.squares_hbm.shape[0]):
+        term, side = nl.ds(number, 1), 1 if number < len(tile.outer[1]) else 0
+        nisa.dma_copy(
+            dst=tile.factors_sbuf[term, side, 0:count], src=tile.squares_hbm[term, nl.ds(start, count)]
+        )
 
 
-def multiply_slab(operands: Operands, tile: Tile, x: list[Stack]) -> nl.NkiTensor:
-    w_psum = operands.square(nl.psum)
+def multiply_slab(operands: Operands, tile: Tile, x: list[Stack], place: int) -> nl.NkiTensor:
+    """`place` is the slab's in its group."""
+    w_psum, column = operands.square(nl.psum), place * operands.edge
     for band in range(operands.bands):
-        multiply_stacks(w_psum[:, band, :], x[0], operands.band(band), tile.left_y)
-        multiply_stacks(w_psum[:, band, :], tile.right_y, operands.band(band), x[1])
+        row = band * operands.rows
+        multiply_stacks(w_psum[:, band, :], x[0], column + row, tile.left_y, 0)
+        multiply_stacks(w_psum[:, band, :], tile.right_y, row, x[1], column)
     return w_psum
 
 
@@ -214,22 +222,40 @@ def add_outer(
     sums.add(weights_sbuf, nl.copy, 1.0)
 
 
-def pair_slab(operands: Operands, tile: Tile, sums: Sums, a: int, parts_sbuf: nl.NkiTensor) -> None:
-    """Rows whose partners are finished meet them, and the others wait in HBM."""
+def load_partners(operands: Operands, tile: Tile, a: int, count: int) -> list[nl.NkiTensor]:
+    """For a group of slabs, S and A of the finished partners: (b, a, S | A, c) in each band."""
     finished = a - a % EPOCH if tile.partner == OWN else 0 if tile.partner == LATER else operands.edge
+    bands_sbuf = []
+    for first in range(0, finished, operands.rows):
+        band_hbm = tile.parts_hbm[nl.ds(first, min(operands.rows, finished - first)), nl.ds(a, count)]
+        band_sbuf = floats(band_hbm.shape)
+        nisa.dma_copy(dst=band_sbuf, src=band_hbm)
+        bands_sbuf.append(band_sbuf)
+    return bands_sbuf
+
+
+def pair_slab(
+    operands: Operands, tile: Tile, sums: Sums, a: int, parts_sbuf: nl.NkiTensor, partners: list, place: int
+) -> None:
+    """Rows whose partners are finished meet them, and the others wait in HBM."""
     for band in range(operands.bands):
-        count = min(operands.rows, finished - band * operands.rows)
+        count = partners[band].shape[0] if band < len(partners) else 0
         if count < operands.rows:
             nisa.dma_copy(dst=tile.parts_hbm[a, operands.band(band)], src=parts_sbuf[:, band])
         if count > 0:
-            other_sbuf = floats((count, len(sums.scales), operands.edge))
-            nisa.dma_copy(dst=other_sbuf, src=tile.parts_hbm[nl.ds(band * operands.rows, count), a])
-            sums.add_differences(parts_sbuf[0:count, band], other_sbuf, 1.0)
+            sums.add_differences(parts_sbuf[0:count, band], partners[band][:, place], 1.0)
 
 
 def finish_slabs(
-    operands: Operands, tiles: list[Tile], sums: Sums, a: int, w_psum: list[nl.NkiTensor], factors: list
+    operands: Operands,
+    tiles: list[Tile],
+    sums: Sums,
+    a: int,
+    w_psum: list[nl.NkiTensor],
+    partners: list,
+    turn: int,
 ) -> None:
+    """`turn` counts this core's slabs in the epoch."""
     scaled = []
     for number in range(len(tiles)):
         scaled.append(scale_slab(operands, tiles[number], a, w_psum[number]))
@@ -244,8 +270,8 @@ def finish_slabs(
             u_sbuf = parts_sbuf[:, :, 0, :]
         weights_sbuf = operands.square(nl.sbuf)
         nisa.tensor_tensor(dst=weights_sbuf, data1=u_sbuf, data2=roots_psum, op=nl.multiply)
-        pair_slab(operands, tiles[number], sums, a, parts_sbuf)
-        add_outer(operands, tiles[number], sums, a, factors[number], weights_sbuf)
+        pair_slab(operands, tiles[number], sums, a, parts_sbuf, partners[number], turn % operands.group)
+        add_outer(operands, tiles[number], sums, a, tiles[number].factors_sbuf[:, :, turn, :], weights_sbuf)
 
 
 def epoch_blocks(tiles: list[Tile], start: int, count: int) -> list[list[nl.NkiTensor]]:
@@ -296,6 +322,7 @@ def triples(
     earlier_hbm: nl.NkiTensor,
     edge: int,
     depth: int,
+    group: int,
     symmetric: bool,
     levels: tuple,
     given: tuple,
@@ -304,7 +331,7 @@ def triples(
 
     `given` is a tile that is its own mirror, or two. `levels` are the scalars that D subtracts.
     """
-    operands = operands_of(tensors, edge, depth)
+    operands = operands_of(tensors, edge, depth, group)
     scales = (2.0**0.5,) if symmetric else (0.5**0.5, 1.5**0.5)
     sums = Sums(floats((PARTITIONS, 6 * len(given) * edge)), [], scales)
     nisa.memset(dst=sums.columns_sbuf, value=0.0)
@@ -315,21 +342,28 @@ def triples(
     blocks = []  # type: ignore[var-annotated]
     for start in range(0, edge, EPOCH):
         first, end = core_share(min(EPOCH, edge - start))
-        factors = []
-        for tile in tiles:
-            factors.append(load_outer(operands, tile, start + min(first, end - 1), max(1, end - first)))
+        x, partners = [], []  # type: ignore[var-annotated]
         # Every core takes a first turn, in which it waits for the epoch before while it multiplies.
         for a in range(start + first, start + max(end, first + 1)):
-            w_psum, slab_factors = [], []
-            for number in range(len(tiles) if a < start + end else 0):
-                tile = tiles[number]
-                x = [load_stack(operands, tile.left, 0, a), load_stack(operands, tile.right, 0, a)]
-                w_psum.append(multiply_slab(operands, tile, x))
-                slab_factors.append(factors[number][:, :, a - start - first, :])
+            place, count = (a - start - first) % group, min(group, start + end - a)
+            if place == 0 and count > 0:
+                x = []
+                for tile in tiles:
+                    left = load_stack(operands, tile.left, 0, a, count)
+                    x.append([left, load_stack(operands, tile.right, 0, a, count)])
+            w_psum = []
+            for number in range(len(x)):
+                w_psum.append(multiply_slab(operands, tiles[number], x[number], place))
             if a == start + first and start > 0:
                 blocks = blocks + epoch_blocks(tiles, start - EPOCH, EPOCH)
-            if len(w_psum) > 0:
-                finish_slabs(operands, tiles, sums, a, w_psum, slab_factors)
+            if place == 0 and count > 0:
+                partners = []
+                for tile in tiles:
+                    if a == start + first:
+                        load_factors(operands, tile, a, end - first)
+                    partners.append(load_partners(operands, tile, a, count))
+            if count > 0:
+                finish_slabs(operands, tiles, sums, a, w_psum, partners, a - start - first)
             if len(blocks) > 0 and a % 2 == 1:
                 pair_block(sums, blocks.pop())
     start = (edge - 1) // EPOCH * EPOCH

@@ -18,6 +18,7 @@ class Operands(nl.NKIObject):
     tensors: list[nl.NkiTensor]
     edge: int
     depth: int
+    group: int  # slabs that are read together
     bands: int
     rows: int
 
@@ -33,47 +34,51 @@ class Operands(nl.NKIObject):
 
 @dataclass(frozen=True)
 class Stack(nl.NKIObject):
-    """Matrices of (depth, edge), one above another, as tiles of up to 128 rows."""
+    """Matrices of `depth` rows, one above another, as tiles of up to 128 rows."""
 
-    tiles_sbuf: nl.NkiTensor  # (128, tiles, edge)
+    tiles_sbuf: nl.NkiTensor  # (128, tiles, columns)
     heights: list[int]
 
 
-def load_stack(operands: Operands, terms: tuple, side: int, index: int) -> Stack:
-    """Stack one factor of each product: matrix `index` of X if `side` is 0, and Y if it is 1.
+def load_stack(operands: Operands, terms: tuple, side: int, first: int, count: int) -> Stack:
+    """Stack one factor of each product: `count` slabs of X, side by side, if `side` is 0, and Y if it is 1.
 
-    Each partition takes consecutive rows, so that DMA runs are long. The rows left over share tiles.
+    Neighbouring slabs make one DMA run. The rows left over from whole tiles share tiles.
     """
     edge = operands.edge
+    stride, columns = edge if side == 1 else edge * edge, count * edge
     whole, rest = divmod(operands.depth, PARTITIONS)
     sharing = PARTITIONS // max(rest, 1)
     heights = []
     for _ in range(whole * len(terms)):
         heights.append(PARTITIONS)
-    for first in range(0, len(terms) if rest > 0 else 0, sharing):
-        heights.append(rest * min(sharing, len(terms) - first))
-    tiles_sbuf = floats((PARTITIONS, max(1, len(heights)), edge))
+    for number in range(0, len(terms) if rest > 0 else 0, sharing):
+        heights.append(rest * min(sharing, len(terms) - number))
+    tiles_sbuf = floats((PARTITIONS, max(1, len(heights)), columns))
     for number in range(len(terms)):
-        reference = terms[number][side]
-        skip = index * operands.depth * edge
+        reference, skip = terms[number][side], first * edge
         if whole > 0:
-            rows_hbm = operands.at(reference, [[whole * edge, PARTITIONS], [edge, whole], [1, edge]], skip)
+            pattern = [[whole * stride, PARTITIONS], [stride, whole], [1, columns]]
+            rows_hbm = operands.at(reference, pattern, skip)
             nisa.dma_copy(dst=tiles_sbuf[:, nl.ds(number * whole, whole), :], src=rows_hbm)
         if rest > 0:
-            rest_hbm = operands.at(reference, [[edge, rest], [1, edge]], skip + whole * PARTITIONS * edge)
+            rest_hbm = operands.at(
+                reference, [[stride, rest], [1, columns]], skip + whole * PARTITIONS * stride
+            )
             tile = whole * len(terms) + number // sharing
             nisa.dma_copy(dst=tiles_sbuf[nl.ds(number % sharing * rest, rest), tile, :], src=rest_hbm)
     return Stack(tiles_sbuf, heights)
 
 
-def multiply_stacks(dst_psum: nl.NkiTensor, stationary: Stack, columns: slice, moving: Stack) -> None:
-    """Add to `dst`, which the first matmul overwrites."""
+def multiply_stacks(dst_psum: nl.NkiTensor, stationary: Stack, row: int, moving: Stack, column: int) -> None:
+    """Add to `dst`, which the first matmul overwrites, the block of the product at (row, column)."""
+    rows, columns = dst_psum.shape
     for tile in range(len(moving.heights)):
         height = moving.heights[tile]
         nisa.nc_matmul(
             dst=dst_psum,
-            stationary=stationary.tiles_sbuf[0:height, tile, columns],
-            moving=moving.tiles_sbuf[0:height, tile, :],
+            stationary=stationary.tiles_sbuf[0:height, tile, nl.ds(row, rows)],
+            moving=moving.tiles_sbuf[0:height, tile, nl.ds(column, columns)],
         )
 
 
@@ -112,6 +117,6 @@ def combine(operands: Operands, terms: tuple) -> nl.NkiTensor:
     return sum_sbuf
 
 
-def operands_of(tensors: list[nl.NkiTensor], edge: int, depth: int) -> Operands:
+def operands_of(tensors: list[nl.NkiTensor], edge: int, depth: int, group: int) -> Operands:
     bands = ceil_div(edge, PARTITIONS)
-    return Operands(tensors, edge, depth, bands, edge // bands)
+    return Operands(tensors, edge, depth, group, bands, edge // bands)

@@ -17,8 +17,8 @@ from trntensor.nki.kernels.triples import triples as run
 
 
 @nki.jit
-def triples({tensors}, earlier, edge, depth, symmetric, levels, tiles):
-    return run([{tensors}], earlier, edge, depth, symmetric, levels, tiles)
+def triples({tensors}, earlier, edge, depth, group, symmetric, levels, tiles):
+    return run([{tensors}], earlier, edge, depth, group, symmetric, levels, tiles)
 """
 
 
@@ -50,12 +50,12 @@ def _launches(job: Job, count: int) -> list[tuple[list[int], tuple[Any, ...]]]:
 def run(device: Device, job: Job, operands: Sequence[Tensor]) -> Tensor:
     """Return the sum, as a resident float32 scalar."""
     operands = [each if each.ndim > 1 else each.reshape(1, -1) for each in operands]
-    total, parts = None, list[Tensor]()
+    total, parts, work = None, list[Tensor](), job.work()
     for reads, tiles in _launches(job, len(operands)):
         tensors = [*operands, *(parts[at] for at in reads)]
-        total, *more = device.launch(
-            _kernel(len(tensors)), *tensors, total, job.edge, job.depth, job.symmetric, job.levels, tiles
-        )
+        sizes = job.edge, job.depth, work.group(device.target, device.lnc, len(tiles))
+        kernel = _kernel(len(tensors))
+        total, *more = device.launch(kernel, *tensors, total, *sizes, job.symmetric, job.levels, tiles)
         parts += more
     assert total is not None
     return total.reshape(())

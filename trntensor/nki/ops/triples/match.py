@@ -22,7 +22,7 @@ from trntensor.nki.choice import Choice, Work, choose_executor
 from trntensor.nki.compiling import Compilation, kernels
 from trntensor.nki.fallback import run_kernel
 from trntensor.nki.launch import Device
-from trntensor.nki.ops.triples import driver, tiler
+from trntensor.nki.ops.triples import driver
 from trntensor.nki.ops.triples.job import ORDERS, WEIGHTS, Job, Outer, Reference, Square, Tile
 from trntensor.nki.ops.triples.probe import PROBE
 from trntensor.nki.targets import Target
@@ -34,7 +34,7 @@ Form = dict[tuple[Read, ...], float]  # each product's factor; its reads are sor
 
 _MAX_DEPTH = 64
 _MAX_TERMS = 64
-_LEFT, _RIGHT, _FIRST = ((0, K, 1), (K, 2)), ((0, K, 2), (K, 1)), ((1, K, 2), (K, 0))
+_LEFT, _RIGHT, _FIRST = ((K, 0, 1), (K, 2)), ((K, 0, 2), (K, 1)), ((K, 1, 2), (K, 0))
 
 
 class _NoMatch(Exception):
@@ -78,18 +78,13 @@ def match(program: Program) -> Job | None:
         return None
 
 
-def work_of(job: Job) -> tiler.Work:
-    left, right, first = (max(len(tile[form]) for tile in job.tiles) for form in range(3))
-    return tiler.Work(job.edge, job.depth, (left, right, first))
-
-
 def scratch_bytes(job: Job) -> int:
     """In HBM: the first products, S and A."""
     return 3 * 4 * len(job.tiles) * job.edge**3
 
 
 def choose(job: Job, program: Program, device: Device | None) -> Choice:
-    tile, kinds = work_of(job), program.types[: program.inputs.stop]
+    tile, kinds = job.work(), program.types[: program.inputs.stop]
     points, launches = len(job.tiles) * job.edge**3, job.launches()
     work = Work(
         points * job.depth * sum(tile.products),
@@ -103,10 +98,11 @@ def choose(job: Job, program: Program, device: Device | None) -> Choice:
     )
 
     def seconds(target: Target, lnc: int) -> float:
-        return len(job.tiles) * tile.seconds(target, lnc) + len(launches) * target.launch_seconds
+        return sum(tile.seconds(target, lnc, len(tiles)) for tiles in launches)
 
     def compilations(target: Target, lnc: int) -> list[Compilation]:
-        return kernels("triples", job, [len(tiles) * tile.instructions(lnc) for tiles in launches], lnc)
+        counts = [n * tile.instructions(lnc, tile.group(target, lnc, n)) for n in map(len, launches)]
+        return kernels("triples", job, counts, lnc)
 
     return choose_executor(work, torch.float32, seconds, device, PROBE.name, compilations)
 

@@ -20,7 +20,7 @@ def _case(
     keys = list(dict.fromkeys(permutations(orbit)))
     count = 3 * len(keys)
     x, y, g, t = sample(
-        torch.float32, (count, edge, depth, edge), (count, depth, edge), (count, edge, edge), (count, edge)
+        torch.float32, (count, depth, edge, edge), (count, depth, edge), (count, edge, edge), (count, edge)
     )
     energies = torch.linspace(0.5, 3, 3 * edge, dtype=torch.float32).reshape(3, edge)
     operands = [x, y / depth, g, t, energies, torch.full((1, 1), -1.0, dtype=torch.float32)]
@@ -31,7 +31,7 @@ def _case(
         left, right, first = ((((0, at * x[0].numel()), (1, at * y[0].numel())),) for at in own)
         terms = tuple((((3, at * edge), ((0.5, (2, at * edge**2), at % 3 == 1),)),) for at in own)
         tiles.append(Tile(left, right, first, tuple((4, tile * edge) for tile in key), terms))
-        forms = zip(own, ("akb,kc", "akc,kb", "bkc,ka"), ("bc,a", "ca,b", "ab,c"), strict=True)
+        forms = zip(own, ("kab,kc", "kac,kb", "kbc,ka"), ("bc,a", "ca,b", "ab,c"), strict=True)
         for at, product, pair in forms:
             w[key] = w.get(key, 0) + torch.einsum(f"{product}->abc", x[at], y[at])
             outer[key] = outer.get(key, 0) + torch.einsum(f"{pair}->abc", g[at], t[at]) / 2
