@@ -62,10 +62,10 @@ def test_a_run_that_stops_short_says_so_and_resumes(command, refusal, tmp_path, 
 def test_both_commands_build_their_own_j_and_k(command, monkeypatch, name, group):
     builds, build = [], AcceleratedDF.get_jk
     monkeypatch.setattr(AcceleratedDF, "get_jk", lambda *given: builds.append(1) or build(*given))
-    report = json.loads(command(name, MOLECULES / "he.xyz", *SMALL[:2], "--json"))
-    assert (
-        builds and report["e_tot"] == pytest.approx(-2.8078, abs=1e-3) and report.get("point_group") == group
-    )
+    # With no virtual orbital, as in STO-3G, there is no work and so no group in use.
+    report = json.loads(command(name, MOLECULES / "he.xyz", "--basis", "6-31g", "--json"))
+    assert builds and report["e_scf"] == pytest.approx(-2.8552, abs=1e-3)
+    assert report.get("point_group") == group
 
 
 @pytest.mark.slow

@@ -167,6 +167,7 @@ def kernel(x):
 
 
 def test_the_lines_of_a_generated_kernel_go_with_it():
+    gc.freeze()  # so that the collections below walk only what this test makes
     function = emulator.load_source("brief", kernel("return x")).kernel
     gc.collect()
     assert linecache.getlines("<kernel brief>")

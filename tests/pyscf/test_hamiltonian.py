@@ -86,11 +86,17 @@ def in_a_field(mf):
     return mf
 
 
+def in_a_solvent(mf):
+    solvated = mf.PCM()
+    solvated.with_solvent.lebedev_order = 7  # a coarse surface
+    return solvated
+
+
 SAME_REPULSION = {
     "get_hcore": lambda: in_a_field(scf.RHF(water())),
     "x2c": lambda: scf.RHF(water()).x2c().density_fit(),
-    "solvent": lambda: scf.RHF(water()).PCM(),
-    "solvent, second order": lambda: scf.RHF(water()).newton().PCM(),
+    "solvent": lambda: in_a_solvent(scf.RHF(water())),
+    "solvent, second order": lambda: in_a_solvent(scf.RHF(water()).newton()),
     "point charges": lambda: qmmm.mm_charge(scf.RHF(water()), [[0, 0, 3]], [0.5]),
     "direct, Cartesian UHF": lambda: scf.UHF(water(charge=1, spin=1, cart=True)).set(max_memory=0),
     "its own _eri": lambda: scaled_eri(scf.RHF(water()), 1),
