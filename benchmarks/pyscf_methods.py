@@ -52,12 +52,12 @@ def measure(name: str, method: Callable, settings: tuple[str, ...], rounds: int)
 
 
 def run(quick: bool) -> str:
-    large = [("water", "cc-pvdz", 5), ("water_dimer", "aug-cc-pvdz", 1)]
+    large = [("water", "cc-pvdz", 5), ("water_dimer", "aug-cc-pvdz", 2)]
     rows = []
     for molecule, basis, rounds in [("water", "sto-3g", 1)] if quick else large:
         mf = mean_field(molecule, basis, cached=not quick)
         mf._eri = mf.mol.intor("int2e", aosym="s8")  # as an SCF of this size leaves them
-        settings = (PEER, FIRST, REPEAT) if rounds > 1 else (PEER, FIRST)
+        settings = (PEER, FIRST, REPEAT) if rounds > 2 else (PEER, FIRST)
         # NumPy's OpenBLAS threads would spin against the OpenMP threads of PySCF and TBLIS.
         with threadpool_limits({"libscipy_openblas": 1}):
             for name, method in methods(mf).items():
@@ -69,7 +69,7 @@ def run(quick: bool) -> str:
                 rows.append((name, mf.mol.nao, f"{seconds[PEER]:.3g}", *cells))
     header = ("Method", "Orbitals", f"{PEER}, s", f"{FIRST}, s (speed-up)", f"{REPEAT}, s (speed-up)")
     words = (
-        "Water in cc-pVDZ, best of 5 runs, and one run of its dimer in aug-cc-pVDZ, with NumPy's BLAS on one "
+        "Water in cc-pVDZ, best of 5 runs, and its dimer in aug-cc-pVDZ, best of 2, with NumPy's BLAS on one "
         f"thread. Each solver takes at most {MAX_CYCLES} iterations. EOM and the gradient start from a "
         f'converged CCSD and its integrals. "{FIRST}" starts with no plans, and "{REPEAT}" has them.'
     )

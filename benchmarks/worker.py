@@ -1,6 +1,7 @@
 """One benchmark's process: load its libraries in the right order, run it, and say what it ran on."""
 
 import sys
+from contextlib import redirect_stdout
 from importlib import import_module
 
 from benchmarks import harness, settings
@@ -12,7 +13,9 @@ def main(name: str, *flags: str) -> None:
     settings.load(libraries)
     if "--plots" in flags:
         harness.plot_folder = harness.ROOT / "docs" / "plots"
-    print(import_module(f"benchmarks.{name}").run("--quick" in flags))
+    with redirect_stdout(sys.stderr):  # what a library prints is no part of the page
+        text = import_module(f"benchmarks.{name}").run("--quick" in flags)
+    print(text)
     if libraries:
         print(f"\n{settings.describe(libraries)}")
 

@@ -77,13 +77,13 @@ def test_short_products_stay_on_one_thread(monkeypatch):
     monkeypatch.setattr(engine, "bind", lambda problem, n, room: asked.append(n) or bind(problem, 1, room))
     trntensor.clear_plan_cache()
     with patch_einsum():
-        for edge in (100, 200, 700):
+        for edge in (100, 210, 700):  # the first is too small to be planned
             a = rng.random((edge, edge // 8, 8))
             got = lib.einsum("aij,bji->ab", a, a.transpose(0, 2, 1).copy())
             np.testing.assert_allclose(got, np.tensordot(a, a, ((1, 2), (1, 2))))
     trntensor.einsum("ij,jk", rng.random((200, 40)), rng.random((40, 200)))
     trntensor.clear_plan_cache()
-    assert asked == [1, 1, 4, 4]
+    assert asked == [1, 4, 4]
 
 
 def test_everything_is_restored_after_an_exception():
@@ -166,3 +166,14 @@ def test_background_threads_get_the_backend_and_are_counted():
         got = pool.submit(lib.einsum, "ijk,kjl->il", A, B).result()
     np.testing.assert_allclose(got, WANT, rtol=1e-14)
     assert stats.calls == 1 and report.launches
+
+
+def test_a_small_contraction_is_planned_only_once_it_has_repeated():
+    a, b = rng.random((10, 12, 128)), lib.tag_array(rng.random((128, 14, 10)), note=1)
+    want = np.einsum("abk,kcd->dacb", a, b)
+    trntensor.clear_plan_cache()
+    with patch_einsum():
+        for count in range(5):
+            got = lib.einsum("abk,kcd->dacb", a, b)
+            assert got.flags.c_contiguous and np.allclose(got, want)
+            assert trntensor.plan_cache_info()["size"] == (count >= 3)

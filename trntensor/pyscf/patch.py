@@ -15,7 +15,7 @@ from trntensor.errors import EinsumError
 from trntensor.imports import ImportWatcher
 from trntensor.ir.ops import PRECISIONS
 from trntensor.plan.tolerance import read_tolerance
-from trntensor.pyscf.adapter import Results, contract
+from trntensor.pyscf.adapter import Calls, contract
 from trntensor.pyscf.require import require_pyscf
 
 
@@ -28,11 +28,10 @@ class EinsumStats:
 
 @dataclass(eq=False)
 class _Block:
-    accuracy: dict[str, Any]  # precision and tolerance
+    calls: Calls
     stats: EinsumStats
     thread: int
     context: contextvars.Context  # holds the backend and the profile, which PySCF's threads do not inherit
-    results: Results
 
 
 # The modules whose large contractions include calls of `numpy.einsum`.
@@ -54,7 +53,7 @@ def patch_einsum(*, precision: str = "fast", tolerance: float | None = None) -> 
     if precision not in PRECISIONS:
         raise EinsumError(f"patch_einsum: precision must be 'fast', 'kahan' or 'dd', not {precision!r}")
     accuracy = {"precision": precision, "tolerance": read_tolerance(tolerance, precision)}
-    block = _Block(accuracy, EinsumStats(), threading.get_ident(), contextvars.copy_context(), Results())
+    block = _Block(Calls(accuracy), EinsumStats(), threading.get_ident(), contextvars.copy_context())
     try:
         with _lock:
             _blocks.append(block)
@@ -80,7 +79,7 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*arguments, **options)
         if block.thread == thread:
             block.context = contextvars.copy_context()
-        return block.context.copy().run(contract, arguments, options, block.accuracy, block.results)
+        return block.context.copy().run(contract, arguments, options, block.calls)
 
     patched.__wrapped__ = original  # type: ignore[attr-defined]
     return patched
