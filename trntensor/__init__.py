@@ -15,7 +15,14 @@ forward_moved_modules()
 register()
 
 _EXPORTS = {
-    "errors": ("BackendError", "ConvergenceError", "EinsumError", "MemoryLimitError", "TrntensorError"),
+    "errors": (
+        "BackendError",
+        "ConvergenceError",
+        "EinsumError",
+        "MemoryLimitError",
+        "TrntensorError",
+        "XYZError",
+    ),
     "formats.chip": ("RangeWarning",),
     "nki.fallback": ("FallbackWarning",),
     "nki.emulator.errors": ("KernelWarning",),
@@ -98,6 +105,7 @@ if TYPE_CHECKING:
     from trntensor.errors import EinsumError as EinsumError
     from trntensor.errors import MemoryLimitError as MemoryLimitError
     from trntensor.errors import TrntensorError as TrntensorError
+    from trntensor.errors import XYZError as XYZError
     from trntensor.formats.chip import RangeWarning as RangeWarning
     from trntensor.fusion import CaptureError as CaptureError
     from trntensor.fusion import CaptureWarning as CaptureWarning

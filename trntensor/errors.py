@@ -31,6 +31,10 @@ class ConvergenceError(TrntensorError, RuntimeError):
     energy: float = float("nan")  # its last estimate
 
 
+class XYZError(TrntensorError, ValueError):
+    """An XYZ file that is wrong or ambiguous. The message is one line, with the cause and the line number."""
+
+
 class LayoutError(EinsumError, BackendError):
     """A tensor that is sparse, nested or quantised, which neither a contraction nor the device takes."""
 

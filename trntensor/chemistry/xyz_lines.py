@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import charset_normalizer
 
+from trntensor.errors import XYZError as XYZError
+
 _PERIODS = """H He
 Li Be B C N O F Ne
 Na Mg Al Si P S Cl Ar
@@ -30,10 +32,6 @@ INTEGER = re.compile(r"[+-]?[0-9]+")
 _COUNT = re.compile(r"\"?([+-]?[0-9]{1,18})(?:\.0*)?\"?(?:\s+atoms?)?[\s,;]*(?:[#!].*)?", re.IGNORECASE)
 _LABEL = re.compile(r"([a-z]{1,2})(?:[_-]?[0-9]+[a-z]?|\([0-9]+[a-z]?\))?'*", re.IGNORECASE)
 _GHOST = re.compile(r"(?:ghost[-_:]|x-|@)(.+)|gh\((.+)\)|(.+):", re.IGNORECASE)
-
-
-class XYZError(ValueError):
-    """A file that is wrong or ambiguous. The message is one line, with the cause and the line number."""
 
 
 @dataclass(frozen=True)
