@@ -36,7 +36,7 @@ _NAME = "triples_energy"
 _AXES = Inputs("ov", "oovv", "Noo", "Nov", "Nvv", "o", "v")  # type: ignore[arg-type]
 
 _HOST_EDGE = 128  # the largest, so that a tile of W stays near the last cache
-_HOST_TILE_SECONDS, _HOST_MULTIPLY_ADD_SECONDS = 3e-4, 4e-11
+_HOST_TILE_SECONDS, _HOST_MULTIPLY_ADD_SECONDS = 6e-4, 3e-11
 _SWEEP_MULTIPLY_ADDS = 100  # take as long as an element's share of the final sum
 _W_COPIES = 8  # the compiler keeps no value of more than half its limit, and the kernel holds three
 _MOST_FORBIDDEN = 1e-6  # of an amplitude that symmetry makes zero

@@ -29,6 +29,7 @@ class HostTiler:
         """Unless `for_cache`, tiles are blocks as large as the limit allows, for steps that run anywhere."""
         self.program, self.kept_bytes, self.for_cache, self.host = program, kept_bytes, for_cache, host()
         limited = inf if kept_bytes is None else kept_bytes // 4
+        self._item_bytes = cache(lambda value: compute_dtype(program.types[value].dtype).itemsize)
         self._small_bytes = min(self.host.cache_bytes, limited) if for_cache else limited
 
     def keeps(self, value: int) -> bool:
@@ -112,9 +113,10 @@ class HostTiler:
         )
 
     def _tile_bytes(self, node: Node, sizes: Shape) -> int:
-        extents = node.extents(sizes)
-        itemsize = compute_dtype(self.program.types[node.value].dtype).itemsize
-        return prod([extents[index] for index in node.step.equation.output]) * itemsize
+        size = self._item_bytes(node.value)
+        for loop, extent in zip(node.axes, node.step.shape, strict=True):
+            size *= extent if loop is None else sizes[loop]
+        return size
 
     def _largest_tile(self, nodes: Nodes, sizes: Shape) -> int:
         return max(self._tile_bytes(node, sizes) for node in nodes.all if node.step.op not in (LOAD, VIEW))
@@ -134,6 +136,15 @@ class HostTiler:
             (seconds for most, seconds in _STREAMED_BYTE if in_cache or largest <= most), _MEMORY_BYTE
         )
         seconds = []
+
+        @cache
+        def full_runs(loops: frozenset[int]) -> float:
+            """How often a node in these loops runs. The last tile of each may be short."""
+            depth = max((at + 1 for at, loop in enumerate(order) if loop in loops), default=0)
+            counts = {loop: ceil_div(extents[loop], sizes[loop]) for loop in (*order[:depth], *loops)}
+            filled = prod([extents[loop] / (sizes[loop] * counts[loop]) for loop in loops])
+            return filled * prod([counts[loop] for loop in order[:depth]])
+
         for number, node in enumerate(nodes.all):
             step, size = node.step, tile_bytes[number]
             read = sum(tile_bytes[operand] for operand in step.operands)
@@ -158,11 +169,7 @@ class HostTiler:
                 )
             elif step.op not in (LOAD, VIEW) and size > self.host.max_tile_bytes and not in_cache:
                 each += size * _FRESH_BYTE * (size / self.host.max_tile_bytes) ** 0.5
-            # The last tile of a loop may be short.
-            filled = prod(
-                extents[loop] / (sizes[loop] * ceil_div(extents[loop], sizes[loop])) for loop in node.loops
-            )
-            seconds.append(each * filled * runs(node, extents, sizes, order))
+            seconds.append(each * full_runs(node.loops))
         return tuple(seconds)
 
     def _strided_seconds(self, node: Node, sizes: Shape, tile_bytes: int) -> float:
