@@ -4,7 +4,6 @@ import heapq
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import inf, prod
 from typing import Protocol
 
@@ -35,9 +34,6 @@ class Tiler(Protocol):
 
     def tile(self, region: Region) -> Tiling:
         """The quickest tiling. Raises DoesNotFit."""
-
-    def rereading_seconds(self, tiling: Tiling) -> dict[int, float]:
-        """What each product spends on reading operands again, which it would not if it ran whole."""
 
     def step_seconds(self, value: int) -> float:
         """The cost of a step that is left unfused."""
@@ -169,8 +165,6 @@ class _Search:
                     tiling.seconds
                 ):
                     continue
-                if self._crowded(joint) is not None:
-                    continue
                 if not set(joint.roots) & Dependencies(self.program, rest).needed(joint.nodes.inputs):
                     merged.remove(other)
                     tiling = joint
@@ -198,8 +192,6 @@ class _Search:
             tiling = self._tile(self._region(root))
             if isinstance(tiling, DoesNotFit):
                 self._cut(self._choose_split_point(root, members, tiling.culprit), str(tiling))
-            elif (crowded := self._crowded(tiling)) is not None:
-                self._cut(crowded, "a large product beside it would read an operand again for each tile")
             elif not self._cut_waste(tiling):
                 return tiling
         # On the chip a lone step may have a kernel, which reads layouts that other regions have paid for.
@@ -245,21 +237,6 @@ class _Search:
         parts = [value for value in inner if 0 < behind[value] < len(products)]
         return min(parts, key=lambda value: abs(2 * behind[value] - len(products)), default=None)
 
-    def _crowded(self, tiling: Tiling) -> int | None:
-        """A value to cut so that a product runs whole, with its epilogue, if its tiles would waste more."""
-        members, behind = tiling.region.members, cache(self._members)
-        inner = members - set(tiling.roots)
-        steps = {value: self.program.step(value) for value in members}
-        products = {value for value, step in steps.items() if step.summed and len(step.operands) == 2}
-        for product, waste in sorted(self.tiler.rereading_seconds(tiling).items()):
-            others = {value for value in products - {product} if self.program.shape(value)}
-            # Its operands, or else the end of its epilogue.
-            alone = {value for value in inner if behind(value) & products == {product}} if others else ()
-            value = max(behind(product) - {product} or alone, default=None)
-            if value is not None and self._is_cheap(value) and self._is_worth_keeping(value, waste, 0):
-                return value
-        return None
-
     def _cut_waste(self, tiling: Tiling) -> bool:
         """Cut the last value whose tiles are computed so often that keeping it would be quicker."""
         inner = tiling.region.members - set(tiling.roots)
@@ -285,14 +262,11 @@ class _Search:
         nbytes = self.program.size_bytes(value)
         if self.tiler.kept_bytes is not None and nbytes > self.tiler.kept_bytes:
             return False
-        is_cheap = self._is_cheap(value)
+        inputs = self.program.inputs
+        is_cheap = nbytes <= max(CHEAP_BYTES, *map(self.program.size_bytes, inputs), 0)
         is_small = self.program.size_bytes(value) * 8 <= max(map(self.program.size_bytes, self.free))
         share = 0.0 if is_cheap and is_small else 0.2 if is_cheap else 0.6
         return waste_seconds > max(self.tiler.store_seconds(nbytes), share * total_seconds)
-
-    def _is_cheap(self, value: int) -> bool:
-        size_bytes = self.program.size_bytes
-        return size_bytes(value) <= max([CHEAP_BYTES, *map(size_bytes, self.program.inputs)])
 
     def _tile(self, region: Region) -> Tiling | DoesNotFit:
         if (key := (region, self.tiler.circumstances(region))) not in self._tiled:

@@ -16,7 +16,6 @@ from trntensor.runtime.machine import host
 # Seconds, on two threads. Only their ratios, and those to `Host`'s, matter.
 _MULTIPLY_ADD_PER_BYTE = 0.021e-9 / 8
 _PACKED_BYTE = 0.02e-9  # BLAS copies both operands of each product
-_REREAD_BYTE = 0.15e-9  # an operand that is packed again from beyond the cache, for a thin tile
 _FRESH_BYTE = 0.3e-9  # written to new memory and read back
 _STREAMED_BYTE = ((2**19, 0.012e-9), (2**22, 0.025e-9))  # by the largest tile that each level of cache suits
 _MEMORY_BYTE = 0.07e-9
@@ -41,18 +40,6 @@ class HostTiler:
             self.program, Region((Root(value, (None,) * len(extents)),), frozenset({value}), ()), ()
         )
         return sum(self._seconds(nodes, (), (), (), False))
-
-    def rereading_seconds(self, tiling: Tiling) -> dict[int, float]:
-        found: dict[int, float] = {}
-        for node in tiling.nodes.all if self.for_cache else ():
-            if node.step.op == CONTRACT and len(node.step.operands) == 2 and node.step.summed:
-                count = runs(node, tiling.extents, tiling.sizes, tiling.order)
-                for operand in map(tiling.nodes.all.__getitem__, node.step.operands):
-                    whole_bytes = self.program.size_bytes(operand.value)
-                    again_bytes = count * self._tile_bytes(operand, tiling.sizes) - whole_bytes
-                    if min(whole_bytes, again_bytes) > self.host.cache_bytes:
-                        found[node.value] = found.get(node.value, 0) + again_bytes * _REREAD_BYTE
-        return found
 
     def store_seconds(self, nbytes: int) -> float:
         return nbytes * _FRESH_BYTE

@@ -44,10 +44,6 @@ class DeviceTiler:
                 return True
         return len(products) > 1
 
-    def rereading_seconds(self, tiling: Tiling) -> dict[int, float]:
-        """A kernel's reads overlap its products, and are priced with them."""
-        return {}
-
     def step_seconds(self, value: int) -> float:
         return self.unfused.step_seconds(value)
 
