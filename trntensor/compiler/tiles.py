@@ -9,7 +9,7 @@ from trntensor.ir.domain import ceil_div, even_size
 from trntensor.ir.equation import Shape
 from trntensor.ir.ops import CONTRACT, VIEW
 from trntensor.ir.program import Program
-from trntensor.ir.regions import LOAD, DoesNotFit, Node, Nodes, Region, Root, Tiling, expand, runs
+from trntensor.ir.regions import LOAD, DoesNotFit, Node, Nodes, Region, Root, Tiling, expand
 from trntensor.runtime.dtypes import compute_dtype
 from trntensor.runtime.machine import host
 

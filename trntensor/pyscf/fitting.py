@@ -16,7 +16,7 @@ from trntensor.ir.domain import Cut, as_slice, even_size, round_up
 from trntensor.nki.backend import use_backend
 from trntensor.progress import progress
 from trntensor.pyscf.auxiliary import check_fit, default_auxbasis, expand_autoaux, quiet_lookup
-from trntensor.runtime.storage import read_block, write_block
+from trntensor.runtime.storage import is_stored, read_block, write_block
 from trntensor.runtime.workspace import Scratch
 
 _SOLVED_ROWS = 96  # of a triangle that is left to torch
@@ -147,6 +147,9 @@ def fill_integrals(fitting: Fitting, store: np.ndarray, allowed_bytes: int) -> n
     size = max(min(min(_BUFFER_BYTES, allowed_bytes // 4) // 8, store.size), widest * npair, naux)
     environment = gto.conc_env(mol._atm, mol._bas, mol._env, auxmol._atm, auxmol._bas, auxmol._env)
     optimizer = gto.moleintor.make_cintopt(*environment, mol._add_suffix("int3c2e"))
+    # In memory, PySCF's threads and then torch's write it directly. A copy by NumPy has one thread.
+    is_in_memory = not is_stored(store) and store.flags.c_contiguous
+    target = torch.from_numpy(store) if is_in_memory else store
     with Scratch() as scratch, progress("integrals", 2 * naux * npair, "element") as bar:
         bar.unit_scale = True
         buffer = scratch.empty((size,), torch.float64)
@@ -154,10 +157,11 @@ def fill_integrals(fitting: Fitting, store: np.ndarray, allowed_bytes: int) -> n
         while first < auxmol.nbas:
             last = int(np.searchsorted(starts, starts[first] + size // npair, side="right")) - 1
             shells = (0, mol.nbas, 0, mol.nbas, first, last)
-            raw = df.incore.aux_e2(
-                mol, auxmol, aosym="s2ij", shls_slice=shells, cintopt=optimizer, out=buffer.numpy()
-            )
-            write_block(store, (slice(starts[first], starts[last]),), torch.from_numpy(raw.T))
+            rows = slice(starts[first], starts[last])
+            out = store[rows] if is_in_memory else buffer.numpy()
+            raw = df.incore.aux_e2(mol, auxmol, aosym="s2ij", shls_slice=shells, cintopt=optimizer, out=out)
+            if not is_in_memory:
+                write_block(store, (rows,), torch.from_numpy(raw.T))
             bar.update(raw.size)
             first = last
         factor, is_cholesky = _factor_metric(auxmol)
@@ -167,7 +171,7 @@ def fill_integrals(fitting: Fitting, store: np.ndarray, allowed_bytes: int) -> n
             )
             with use_backend("pytorch"):  # in float64, whatever the backend
                 fitted = _substitute(factor, block, allowed_bytes // 4) if is_cholesky else factor @ block
-            write_block(store, (slice(len(factor)), as_slice(columns)), fitted)
+            write_block(target, (slice(len(factor)), as_slice(columns)), fitted)
             bar.update(block.numel())
     return store[: len(factor)]
 
