@@ -77,8 +77,9 @@ def run(quick: bool) -> str:
     result = results["float64"]
     return (
         f"{molecule.capitalize()} in {basis} with frozen cores and no point group: o = {result.nocc}, "
-        f"v = {result.nvir} and naux = {result.naux}. Our iteration is the mean of a whole run's, with "
-        "DIIS, the energy and compiling. PySCF's is its best update alone, on integrals in memory. Before "
+        f"v = {result.nvir} and naux = {result.naux}. Our iteration is the mean over the better of two "
+        "whole runs, with DIIS and the energy. PySCF's is its best update alone, on integrals in memory. "
+        "Before "
         f"iterating, ours spends {result.seconds['setup']:.1f} s on the ladder's integrals, which PySCF's "
         "`dfccsd` makes again each time."
         f"\n\n{table(header, [*rows('An iteration', iteration), *rows('(T)', triples)])}"

@@ -10,10 +10,11 @@ from benchmarks.catalogue import HOST
 
 def main(name: str, *flags: str) -> None:
     libraries = HOST.get(name, ())
-    settings.load(libraries)
     if "--plots" in flags:
         harness.plot_folder = harness.ROOT / "docs" / "plots"
-    with redirect_stdout(sys.stderr):  # what a library prints is no part of the page
+    # What a library prints is no part of the page, and PySCF takes its stream as it loads.
+    with redirect_stdout(sys.stderr):
+        settings.load(libraries)
         text = import_module(f"benchmarks.{name}").run("--quick" in flags)
     print(text)
     if libraries:
