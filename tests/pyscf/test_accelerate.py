@@ -86,6 +86,39 @@ def test_float32_converges_tightly_in_triple_zeta(name, builds):
     assert builds.count(8) <= 3
 
 
+@pytest.mark.parametrize("stretch", [1.003, 1.006, 1.02, 1.06])
+def test_float32_converges_in_a_nearly_dependent_basis(stretch, builds):
+    """Twin functions give the overlap a least eigenvalue from 1e-6 to 1e-4, as diffuse ones do in benzene."""
+    twins = [
+        [momentum, [exponent * each, 1.0]]
+        for momentum, exponent in ((0, 0.05), (1, 0.06))
+        for each in (1, stretch)
+    ]
+    mol = gto.M(atom=WATER, basis={"O": [*gto.basis.load("6-31g", "O"), *twins], "H": "6-31g"}, verbose=0)
+    fit = df.DF(mol, "cc-pvdz-jkfit").build()
+    assert_same_scf(lambda: field(fit=fit).set(conv_tol=1e-10, conv_tol_grad=1e-7), builds, dtype="float32")
+    assert 4 in builds
+
+
+@pytest.mark.slow
+def test_float32_converges_for_benzene_with_diffuse_functions(builds):
+    fit = fitted(str(FOLDER / "benzene.xyz"), "aug-cc-pvdz", "aug-cc-pvdz-jkfit")
+    assert_same_scf(lambda: field(fit=fit), builds, dtype="float32")
+
+
+def test_float32_takes_a_models_own_integrals():
+    """Six sites of a Hubbard ring, whose on-site repulsion is its own Cholesky factor."""
+    ring = -np.roll(np.eye(6), 1, 0) - np.roll(np.eye(6), -1, 0) + np.diag(np.linspace(0, 1, 6))
+
+    def make():
+        mf = scf.RHF(gto.M(verbose=0).set(nelectron=6)).density_fit().set(init_guess="1e", chkfile=None)
+        mf.get_hcore, mf.get_ovlp = lambda *_: ring, lambda *_: np.eye(6)
+        mf.with_df._cderi = lib.pack_tril(np.array([np.diag(site) for site in np.eye(6)]))
+        return mf
+
+    assert accelerate(make(), dtype="float32").kernel() == pytest.approx(make().kernel(), abs=1e-8)
+
+
 def densities(nao):
     random = np.random.default_rng(0)
     general, thin = random.normal(size=(3, nao, nao)), random.normal(size=(nao, 2))

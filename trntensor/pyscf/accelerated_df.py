@@ -77,7 +77,8 @@ class AcceleratedDF(df.DF):
         if self._cderi is None:
             self.build()
         if self._builder is None or self._builder.source is not self._cderi:
-            self._builder = FockBuilder(self._settings, self._cderi, self.get_naoaux())
+            overlap = self.mol.intor_symmetric("int1e_ovlp")
+            self._builder = FockBuilder(self._settings, self._cderi, self.get_naoaux(), overlap)
         stack = densities.reshape(-1, *densities.shape[-2:])
         j, k = self._builder.build(self._blocks, stack, _orbitals(dm, len(stack)), with_j, with_k)
         return (

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from trntensor.errors import CastingError, EinsumError
 from trntensor.formats.chip import PLANE_BYTES
 from trntensor.ir.types import dtype_name
 from trntensor.nki.device import Device
+from trntensor.pyscf import drift
 from trntensor.pyscf.densities import Term, terms_of
 from trntensor.runtime.machine import host
 from trntensor.runtime.storage import as_tensor
@@ -32,12 +34,6 @@ _COLUMN_MULTIPLE = 8  # on the chip, so that densities of about one rank share a
 _HBM_SHARE = 0.75  # that integrals may take
 _PRODUCTS_IN_AN_SCF = 30  # of the size of one half-transform
 _COMPILE_SECONDS = 60  # a few variants of a kernel at the limit on instructions
-
-# Float32 leaves an error in the energy of some 1e-6 hartree for each unit of "drift": the norms of all the
-# densities built in it since the last exact build. An SCF's energy changes by the square of its step, so
-# drift may be this multiple of that square, or else the floor, which costs the energy about 1e-9.
-_DRIFT_PER_SQUARED_STEP = 1e4
-_DRIFT_FLOOR = 5e-4
 _FLOAT32_CUTOFF = 1e-8  # of a density's largest part, below which float32 would not see another
 _REMEMBERED = 2  # builds of one kind: GHF asks for a density's real and imaginary parts in turn
 
@@ -78,6 +74,7 @@ def _start(dtype: Any, precision: str, tolerance: Any, memory_limit: Any) -> Cal
 
 class _Built(NamedTuple):
     densities: np.ndarray
+    orthonormal: np.ndarray  # the same, by which steps are measured
     matrices: np.ndarray  # J and K of each
     drift: float
 
@@ -91,8 +88,9 @@ class _Resident(NamedTuple):
 class FockBuilder:
     """Builds from one set of integrals, its `source`, with the copies and the builds that it remembers."""
 
-    def __init__(self, settings: Settings, source: object, naux: int) -> None:
+    def __init__(self, settings: Settings, source: object, naux: int, overlap: np.ndarray) -> None:
         self.settings, self.source, self._naux = settings, source, naux
+        self._basis = drift.Basis(overlap)
         self._resident: dict[torch.dtype, _Resident] = {}
         self._recent: dict[Hashable, list[_Built]] = {}
         _builders.add(self)
@@ -108,7 +106,7 @@ class FockBuilder:
         """J and K of a stack of densities, as (2, count, nao, nao). One that is not wanted is zero."""
         if not np.isfinite(densities).all():
             raise EinsumError("get_jk: the density has an inf or a NaN")
-        count, is_complex = len(densities), np.iscomplexobj(densities)
+        (count, nao, _), is_complex = densities.shape, np.iscomplexobj(densities)
         # The integrals are real, so the two parts of a density never meet.
         parts = np.concatenate([densities.real, densities.imag] if is_complex else [densities], dtype=float)
 
@@ -120,16 +118,21 @@ class FockBuilder:
         else:
             # A response calculation between two steps of an SCF must not make it forget them.
             recent = self._recent.setdefault((orbitals is None, with_j, with_k), [])
-            last, step = _nearest(recent, parts)
-            allowed = max(_DRIFT_FLOOR, _DRIFT_PER_SQUARED_STEP * step**2)
-            if last is not None and last.drift + step > allowed:
-                built = _Built(parts, whole(self.settings.exact()), 0.0)
-            elif last is None or np.linalg.norm(parts) <= last.drift + step:
-                built = _Built(parts, whole(self.settings.rough()), float(np.linalg.norm(parts)))
+            # A model's integrals may be over sites that its molecule knows nothing of.
+            basis = self._basis if self._basis.size == nao else drift.Basis(np.eye(nao))
+            orthonormal = basis.orthonormal(parts)
+            last, step = _nearest(recent, orthonormal)
+            if_whole = drift.of_whole(parts) if basis.bears_whole else inf
+            if_change = inf if last is None else last.drift + drift.of_change(parts - last.densities)
+            least = min(if_whole, if_change)
+            if least == inf or (last is not None and least > basis.allowed_drift(step)):
+                built = _Built(parts, orthonormal, whole(self.settings.exact()), 0.0)
+            elif last is None or if_whole <= if_change:
+                built = _Built(parts, orthonormal, whole(self.settings.rough()), if_whole)
             else:
                 difference = parts - last.densities
                 change = self._matrices(self.settings.rough(), blocks, difference, None, with_j, with_k)
-                built = _Built(parts, last.matrices + change, last.drift + step)
+                built = _Built(parts, orthonormal, last.matrices + change, if_change)
             recent[:] = [built, *(each for each in recent if each is not last)][:_REMEMBERED]
             matrices = built.matrices.copy()  # PySCF scales them in place
         return matrices[:, :count] + 1j * matrices[:, count:] if is_complex else matrices
@@ -223,12 +226,12 @@ def _pieces(blocks: Blocks, rows: int, most: int) -> Iterator[Tensor]:
         yield from as_tensor(block).tensor_split(-(-len(block) // most))
 
 
-def _nearest(recent: Sequence[_Built], densities: np.ndarray) -> tuple[_Built | None, float]:
+def _nearest(recent: Sequence[_Built], orthonormal: np.ndarray) -> tuple[_Built | None, float]:
     """The remembered build of which these densities are a small change, if any, and the change's norm."""
-    best, least = None, float(np.linalg.norm(densities)) / 2
+    best, least = None, float(np.linalg.norm(orthonormal)) / 2
     for built in recent:
-        is_alike = built.densities.shape == densities.shape
-        if is_alike and (step := float(np.linalg.norm(densities - built.densities))) <= least:
+        is_alike = built.orthonormal.shape == orthonormal.shape
+        if is_alike and (step := float(np.linalg.norm(orthonormal - built.orthonormal))) <= least:
             best, least = built, step
     return best, least
 
