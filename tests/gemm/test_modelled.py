@@ -19,8 +19,16 @@ def modelled(subscripts, extents, dtype, chip=("trn2", 2)):
     return report
 
 
-@pytest.mark.parametrize("subscripts", ["mk,kn->mn", pytest.param("mk,nk->mn", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("dtype", "seconds"), [(FP32, 3.9e-3), (BF16, 1.1e-3)])
+@pytest.mark.parametrize(
+    ("subscripts", "dtype", "seconds"),
+    [
+        ("mk,kn->mn", FP32, 3.9e-3),
+        ("mk,kn->mn", BF16, 1.1e-3),
+        pytest.param("mk,nk->mn", FP32, 3.9e-3, marks=pytest.mark.slow),
+        # The Tensor engine, which is the limit, also transposes both operands.
+        pytest.param("mk,nk->mn", BF16, 1.2e-3, marks=pytest.mark.slow),
+    ],
+)
 def test_matmul_of_4096(subscripts, dtype, seconds):
     report = modelled(subscripts, dict.fromkeys("mnk", 4096), dtype)
     assert report.seconds < seconds and kernels_of(report) == ["matmul"]
